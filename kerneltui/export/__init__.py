@@ -1,0 +1,1 @@
+"""Ways to take a result out of a session."""

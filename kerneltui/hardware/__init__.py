@@ -1,0 +1,1 @@
+"""What this machine has: devices, their readings, and compilers."""

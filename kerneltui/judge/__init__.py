@@ -1,0 +1,1 @@
+"""Builds candidates, checks them and times them. Only `worker` imports torch, in processes of its own."""

@@ -1,0 +1,63 @@
+"""What the engine sees of a judge."""
+
+from typing import Protocol
+
+from kerneltui.records.base import Record
+from kerneltui.records.candidate import Candidate
+from kerneltui.records.errors import KerneltuiError
+from kerneltui.records.events import CompileTimed
+from kerneltui.records.hardware import Sample, Target
+from kerneltui.records.problem import Baseline, Precision, Problem
+from kerneltui.records.verdict import KernelInfo, Verdict
+
+
+class JudgeSpec(Record):
+    problem: Problem
+    target: Target
+    precision: Precision = "auto"
+    timeout: float = 60.0  # seconds that one candidate's code may run, all its calls together
+    data_dir: str = ""  # the folder that holds `problem.needs`
+
+
+class Build(Record):
+    """A candidate after the compiler. It holds all that a judge needs, so it can travel to another machine."""
+
+    candidate: Candidate
+    failure: Verdict | None = None  # set when the candidate goes no further
+    library: bytes = b""
+    log: str = ""
+    assembly: str = ""
+    fingerprint: str = ""  # of the compiled code and model.py
+    kernels: tuple[KernelInfo, ...] = ()
+
+
+class JudgeLostError(KerneltuiError):
+    """The judge or its device failed, through no fault of the candidate. Judge it again, here or elsewhere."""
+
+
+class DeviceBusyError(KerneltuiError):
+    """Someone else's job holds the memory that the judge needs. Try again later."""
+
+
+class Judge(Protocol):
+    """Judges on one device, one candidate at a time; calls that overlap wait their turn."""
+
+    label: str  # as in Sample.device
+
+    async def start(self) -> Baseline:
+        """Load and measure the problem. Raises InputError when it cannot be searched."""
+
+    async def judge(self, build: Build, confirm: bool = False) -> Verdict:
+        """Check and time a build. `confirm` adds the extra steps of a new best. Cancelling ends the run at once."""
+
+    async def time_compiled(self) -> CompileTimed:
+        """Time torch.compile. Slow, so run it as a background task: judging goes on meanwhile."""
+
+    async def counters(self, build: Build) -> dict[str, str]:
+        """A short list of Nsight Compute metrics for the slowest kernel; empty where ncu is absent or not allowed."""
+
+    async def sample(self) -> Sample:
+        """Read the device now."""
+
+    async def close(self) -> None:
+        """End the judge's processes and free the device's memory. A later call starts them again."""

@@ -1,0 +1,1 @@
+"""Models behind one interface, and what their replies cost."""

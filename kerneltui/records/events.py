@@ -1,0 +1,212 @@
+"""Everything that can happen in a session. The class name is the stored tag."""
+
+from typing import Literal
+
+from kerneltui.records.base import Record, Ref
+from kerneltui.records.config import SearchConfig
+from kerneltui.records.models import Task, Usage
+from kerneltui.records.problem import Baseline, Problem
+from kerneltui.records.verdict import KernelInfo, Verdict
+
+Origin = Literal["model", "operator", "bank"]
+State = Literal["running", "waiting", "stopped", "done"]
+CATEGORIES = ("memory", "async", "precision", "compute", "parallelism", "control")
+
+
+class Source(Record):
+    """A candidate whose texts are in the session's text table."""
+
+    model: Ref
+    kernel: Ref = ""
+    tune: dict[str, str] = {}
+
+
+class Tagged(Record, tag=True):
+    pass
+
+
+# What the engine records.
+
+
+class SessionCreated(Tagged):
+    problem: Problem
+    config: SearchConfig
+    target_reason: str = ""  # why `--target auto` chose this target
+    version: str = ""
+
+
+class StateChanged(Tagged):
+    state: State
+    reason: str = ""  # why it waits or stopped, or what it is busy with
+
+
+class Noted(Tagged):
+    text: str
+    level: Literal["info", "warning", "error"] = "info"
+
+
+class Measured(Tagged):
+    baseline: Baseline
+
+
+class CompileTimed(Tagged):
+    time_ms: float | None  # None when torch.compile failed
+    reason: str = ""
+
+
+class RoundStarted(Tagged):
+    """Pending hints and promotions take effect here, and can no longer be undone."""
+
+    round: int
+    seeds: tuple[str, ...] = ()
+
+
+class RoundFinished(Tagged):
+    round: int
+
+
+class GateChanged(Tagged):
+    """The gate opened or moved its deadline. It closes with the next state other than `waiting`."""
+
+    kind: Literal["round", "ideas"] = "round"  # before the next round, or after its ideas arrived
+    deadline: float | None = None  # None: until the operator continues
+    held: bool = False  # by a key press
+
+
+class Asked(Tagged):
+    """A request went out. Its reply streams under the same id."""
+
+    request: str
+    task: Task
+    round: int
+    model: str
+    system: Ref
+    user: Ref
+    branch: str | None = None  # the branch being written; for ideas, the seed
+
+
+class Answered(Tagged):
+    request: str
+    reply: Ref
+    usage: Usage = Usage()
+    error: str = ""
+
+
+class IdeaAdded(Tagged):
+    id: str  # "i3"
+    round: int
+    title: str
+    origin: Origin
+    category: str = ""
+    rationale: str = ""
+    parent: str | None = None  # the seed
+    model: str = ""
+    hint: int | None = None  # the number of the Hinted event that it came from
+
+
+class BranchAdded(Tagged):
+    id: str  # "b14"
+    round: int
+    idea: str
+    model: str  # who writes it: a model's name, "bank", "operator" or "tuner"
+    parent: str | None = None  # the seed; for a repair or a tuning, the branch that it changes
+    kind: Literal["write", "repair", "tune", "seed", "submit"] = "write"
+    command: int | None = None  # the number of the Submitted event that it came from
+
+
+class BranchWritten(Tagged):
+    id: str
+    source: Source
+
+
+class BranchBuilt(Tagged):
+    id: str
+    log: Ref = ""
+    assembly: Ref = ""
+    fingerprint: str = ""  # of the compiled code and model.py; empty when the build failed
+    kernels: tuple[KernelInfo, ...] = ()
+
+
+class BranchJudged(Tagged):
+    """A later verdict on the same branch replaces the earlier one."""
+
+    id: str
+    verdict: Verdict
+    same_as: str | None = None  # the branch whose verdict was reused
+
+
+class BranchCancelled(Tagged):
+    id: str
+    reason: str = ""
+
+
+# What the operator commands. Any process may append these.
+
+
+class Pruned(Tagged):
+    id: str  # a branch or an idea
+
+
+class Restored(Tagged):
+    id: str
+
+
+class Promoted(Tagged):
+    id: str
+
+
+class Hinted(Tagged):
+    text: str
+    on: str | None = None  # a branch; None is the best when the round starts
+    standing: bool = False  # a rule for every prompt from now on, not an idea
+
+
+class Undone(Tagged):
+    command: int  # the number of a Pruned, Promoted or Hinted event
+
+
+class IdeaEdited(Tagged):
+    id: str
+    title: str
+    rationale: str = ""
+
+
+class Submitted(Tagged):
+    source: Source
+    parent: str | None = None
+    seed: bool = False  # given with --seed: the user's own kernel, which gains are shown against
+
+
+class Configured(Tagged):
+    changes: dict[str, object]  # fields of SearchConfig
+
+
+class Paused(Tagged):
+    pass
+
+
+class Continued(Tagged):
+    """Ends a pause, and passes an open gate."""
+
+
+class StopRequested(Tagged):
+    pass
+
+
+Command = (
+    Pruned | Restored | Promoted | Hinted | Undone | IdeaEdited | Submitted | Configured
+    | Paused | Continued | StopRequested
+)  # fmt: skip
+Event = (
+    SessionCreated | StateChanged | Noted | Measured | CompileTimed | RoundStarted | RoundFinished | GateChanged
+    | Asked | Answered | IdeaAdded | BranchAdded | BranchWritten | BranchBuilt | BranchJudged | BranchCancelled
+    | Command
+)  # fmt: skip
+
+
+class Entry(Record):
+    """An event with its place in the session."""
+
+    number: int
+    time: float
+    event: Event

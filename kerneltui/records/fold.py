@@ -1,0 +1,253 @@
+"""From events to a session. Live view, review and the engine all read a session through here."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+from kerneltui.records import events as ev
+from kerneltui.records.errors import InputError
+from kerneltui.records.events import Entry
+from kerneltui.records.session import Branch, Idea, Request, Round, Session
+from kerneltui.records.verdict import Verdict
+
+E = TypeVar("E")
+_HANDLERS: dict[type, Callable[[Session, Any, Entry], None]] = {}
+
+
+def fold(entries: Iterable[Entry]) -> Session:
+    rest = iter(entries)
+    first = next(rest, None)
+    if first is None or not isinstance(created := first.event, ev.SessionCreated):
+        raise InputError("the session does not start with its problem, so it cannot be read")
+    session = Session(created.problem, created.config, created.target_reason, first.time, first.time, first.number)
+    for entry in rest:
+        apply(session, entry)
+    return session
+
+
+def apply(session: Session, entry: Entry) -> None:
+    """Bring the session one event forward, in place."""
+    # An engine that starts after one was killed must not count the gap as its running time.
+    if session.state == "running" and not isinstance(entry.event, ev.Command | ev.StateChanged):
+        session.running_seconds += max(0.0, entry.time - session.updated)
+    _HANDLERS[type(entry.event)](session, entry.event, entry)
+    session.updated, session.last_event = entry.time, entry.number
+    if session.rounds:
+        session.rounds[-1].last_event = entry.number
+
+
+def _on(kind: type[E]) -> Callable[[Callable[[Session, E, Entry], None]], None]:
+    return lambda handler: _HANDLERS.__setitem__(kind, handler)
+
+
+@_on(ev.StateChanged)
+def _state_changed(session: Session, event: ev.StateChanged, entry: Entry) -> None:
+    session.state, session.reason = event.state, event.reason
+    if event.state != "waiting":
+        session.gate, session.gate_passed = None, False
+    if event.state in ("stopped", "done"):
+        session.stop_requested = False
+
+
+@_on(ev.Noted)
+def _noted(session: Session, event: ev.Noted, entry: Entry) -> None:
+    session.notes.append(entry)
+
+
+@_on(ev.Measured)
+def _measured(session: Session, event: ev.Measured, entry: Entry) -> None:
+    session.baseline = event.baseline
+
+
+@_on(ev.CompileTimed)
+def _compile_timed(session: Session, event: ev.CompileTimed, entry: Entry) -> None:
+    session.compiled = event
+
+
+@_on(ev.RoundStarted)
+def _round_started(session: Session, event: ev.RoundStarted, entry: Entry) -> None:
+    session.rounds.append(Round(event.round, event.seeds, entry.time))
+    session.promotions = [branch for branch in session.promotions if branch not in event.seeds]
+    session.undoable = [command for command in session.undoable if _still_pending(session, command)]
+
+
+def _still_pending(session: Session, command: Entry) -> bool:
+    if isinstance(command.event, ev.Promoted):
+        return command.event.id in session.promotions
+    return command.number in session.hints or command.number in session.rules
+
+
+@_on(ev.RoundFinished)
+def _round_finished(session: Session, event: ev.RoundFinished, entry: Entry) -> None:
+    session.rounds[event.round].finished = entry.time
+
+
+@_on(ev.GateChanged)
+def _gate_changed(session: Session, event: ev.GateChanged, entry: Entry) -> None:
+    session.gate = event
+
+
+@_on(ev.Asked)
+def _asked(session: Session, event: ev.Asked, entry: Entry) -> None:
+    session.requests[event.request] = Request(event)
+    if event.task != "ideas" and event.branch:
+        session.branches[event.branch].request = event.request
+
+
+@_on(ev.Answered)
+def _answered(session: Session, event: ev.Answered, entry: Entry) -> None:
+    session.requests[event.request].answered = event
+    session.usage += event.usage
+
+
+@_on(ev.IdeaAdded)
+def _idea_added(session: Session, event: ev.IdeaAdded, entry: Entry) -> None:
+    idea = session.ideas[event.id] = Idea(
+        event.id, event.round, event.title, event.origin, event.category, event.rationale, event.parent, event.model
+    )
+    if event.parent:
+        session.branches[event.parent].ideas.append(idea.id)
+        idea.pruned = session.branches[event.parent].pruned
+    if event.round < len(session.rounds):
+        session.rounds[event.round].ideas.append(idea.id)
+    if event.hint is not None:
+        session.hints.pop(event.hint, None)
+        session.undoable = [command for command in session.undoable if command.number != event.hint]
+
+
+@_on(ev.BranchAdded)
+def _branch_added(session: Session, event: ev.BranchAdded, entry: Entry) -> None:
+    branch = session.branches[event.id] = Branch(
+        event.id, event.round, event.idea, event.model, event.parent, event.kind
+    )
+    session.ideas[event.idea].branches.append(branch.id)
+    above = session.above(branch)
+    branch.pruned = bool(above and above.pruned)
+    if isinstance(above, Branch):
+        above.changes.append(branch.id)
+    if event.command is not None:
+        session.submissions.pop(event.command, None)
+    if event.kind == "seed" and session.seed is None:
+        session.seed = branch.id
+
+
+@_on(ev.BranchWritten)
+def _branch_written(session: Session, event: ev.BranchWritten, entry: Entry) -> None:
+    session.branches[event.id].source = event.source
+
+
+@_on(ev.BranchBuilt)
+def _branch_built(session: Session, event: ev.BranchBuilt, entry: Entry) -> None:
+    session.branches[event.id].build = event
+
+
+@_on(ev.BranchJudged)
+def _branch_judged(session: Session, event: ev.BranchJudged, entry: Entry) -> None:
+    branch = session.branches[event.id]
+    again = branch.verdict is not None
+    branch.verdict, branch.same_as = event.verdict, event.same_as
+    _crown(session, None if again else branch)
+
+
+@_on(ev.BranchCancelled)
+def _branch_cancelled(session: Session, event: ev.BranchCancelled, entry: Entry) -> None:
+    session.branches[event.id].cancelled = True
+
+
+def would_be_best(session: Session, verdict: Verdict) -> bool:
+    """Whether a verdict takes the crown: it is correct, and faster than the best beyond a tie."""
+    if verdict.outcome != "correct" or not verdict.timing:
+        return False
+    held = session.branches[session.best].verdict if session.best else None
+    return not held or not held.timing or verdict.timing.beats(held.timing)
+
+
+def _crown(session: Session, newcomer: Branch | None) -> None:
+    """Let one branch challenge the best; with none, hold the whole contest again."""
+    if newcomer is None:
+        session.best = None
+    for branch in [newcomer] if newcomer else session.branches.values():
+        if branch.verdict and not branch.pruned and would_be_best(session, branch.verdict):
+            session.best = branch.id
+
+
+def _spread_cuts(session: Session, node_id: str) -> None:
+    if top := session.node(node_id):
+        for node in session.subtree(top):
+            above = session.above(node)
+            node.pruned = node.id in session.cuts or bool(above and above.pruned)
+        _crown(session, None)
+
+
+@_on(ev.Pruned)
+def _pruned(session: Session, event: ev.Pruned, entry: Entry) -> None:
+    session.cuts.add(event.id)
+    session.undoable.append(entry)
+    _spread_cuts(session, event.id)
+
+
+@_on(ev.Restored)
+def _restored(session: Session, event: ev.Restored, entry: Entry) -> None:
+    session.cuts.discard(event.id)
+    session.undoable = [command for command in session.undoable if command.event != ev.Pruned(event.id)]
+    _spread_cuts(session, event.id)
+
+
+@_on(ev.Promoted)
+def _promoted(session: Session, event: ev.Promoted, entry: Entry) -> None:
+    if event.id in session.branches and event.id not in session.promotions:
+        session.branches[event.id].promoted = True
+        session.promotions.append(event.id)
+        session.undoable.append(entry)
+
+
+@_on(ev.Hinted)
+def _hinted(session: Session, event: ev.Hinted, entry: Entry) -> None:
+    (session.rules if event.standing else session.hints)[entry.number] = event
+    session.undoable.append(entry)
+
+
+@_on(ev.Undone)
+def _undone(session: Session, event: ev.Undone, entry: Entry) -> None:
+    command = next((command for command in session.undoable if command.number == event.command), None)
+    if command is None:  # it took effect while the undo was on its way
+        return
+    session.undoable.remove(command)
+    if isinstance(command.event, ev.Pruned):
+        apply(session, Entry(entry.number, entry.time, ev.Restored(command.event.id)))
+    elif isinstance(command.event, ev.Promoted):
+        session.promotions.remove(command.event.id)
+        session.branches[command.event.id].promoted = False
+    else:
+        session.hints.pop(command.number, None)
+        session.rules.pop(command.number, None)
+
+
+@_on(ev.IdeaEdited)
+def _idea_edited(session: Session, event: ev.IdeaEdited, entry: Entry) -> None:
+    if idea := session.ideas.get(event.id):
+        idea.title, idea.rationale = event.title, event.rationale
+
+
+@_on(ev.Submitted)
+def _submitted(session: Session, event: ev.Submitted, entry: Entry) -> None:
+    session.submissions[entry.number] = event
+
+
+@_on(ev.Configured)
+def _configured(session: Session, event: ev.Configured, entry: Entry) -> None:
+    session.config = session.config.changed(event.changes)
+
+
+@_on(ev.Paused)
+def _paused(session: Session, event: ev.Paused, entry: Entry) -> None:
+    session.paused = True
+
+
+@_on(ev.Continued)
+def _continued(session: Session, event: ev.Continued, entry: Entry) -> None:
+    session.paused, session.gate_passed = False, session.gate is not None
+
+
+@_on(ev.StopRequested)
+def _stop_requested(session: Session, event: ev.StopRequested, entry: Entry) -> None:
+    session.stop_requested = True

@@ -1,0 +1,48 @@
+"""A problem, and what the judge measured of it."""
+
+from typing import Literal
+
+from kerneltui.records.base import Record
+from kerneltui.records.hardware import Device
+
+Grade = Literal["fp32", "tf32", "bf16"]
+GRADES: tuple[Grade, ...] = ("fp32", "tf32", "bf16")  # tightest first; tf32 covers fp16
+Precision = Literal["auto", "fp32", "tf32", "bf16"]
+
+
+class Problem(Record):
+    """A KernelBench-style file with all that it takes to run it elsewhere."""
+
+    name: str
+    source: str
+    files: dict[str, str] = {}  # Python files beside it that it imports, by relative path
+    needs: tuple[str, ...] = ()  # data files beside it that it names; they are not copied
+    sizes: dict[str, str] = {}  # --set, each value a Python literal
+    also: tuple[dict[str, str], ...] = ()  # --also, each applied over `sizes`
+
+
+class TensorInfo(Record):
+    name: str
+    dtype: str  # "float32"; for a value that is not a tensor, its repr
+    shape: tuple[int, ...] | None = None
+
+
+class Baseline(Record):
+    """The problem on one device, before any candidate."""
+
+    device: Device
+    reference_grade: Grade  # what PyTorch itself reaches
+    grade: Grade  # what a branch must reach
+    reference_error: float
+    eager_ms: float
+    limit_ms: float  # the roofline floor, from rates measured on this device
+    bytes_moved: int = 0  # inputs, weights and outputs, each once
+    flops: int = 0  # of matrix products and convolutions
+    bytes_per_s: float = 0.0
+    flops_per_s: float = 0.0  # the best rate at which `grade` can be reached
+    loose_ms: float | None = None  # PyTorch at `grade`, when that is looser than its own
+    sizes: dict[str, str] = {}  # every size that differs from the file, the cpu target's smaller ones too
+    inputs: tuple[TensorInfo, ...] = ()
+    outputs: tuple[TensorInfo, ...] = ()
+    weights: tuple[TensorInfo, ...] = ()
+    notes: tuple[str, ...] = ()  # things to tell the user once

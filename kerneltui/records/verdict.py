@@ -1,0 +1,117 @@
+"""What the judge says of a candidate."""
+
+from typing import Literal
+
+from kerneltui.records.base import Record
+from kerneltui.records.problem import Grade
+
+Outcome = Literal["correct", "wrong", "rejected", "build_failed", "crashed", "timeout"]
+CheckStatus = Literal["passed", "failed", "warned", "skipped"]
+
+
+class Mismatch(Record):
+    output: int
+    index: tuple[int, ...]
+    expected: str  # text, because JSON has no NaN
+    got: str
+
+
+class Check(Record):
+    name: str
+    status: CheckStatus
+    error: float | None = None  # relative L2 against the float64 answer
+    allowed: float | None = None
+    worst: float | None = None  # the worst element, relative to its size plus the output's scale
+    reference_error: float | None = None
+    detail: str = ""
+    mismatch: Mismatch | None = None
+
+
+class Timing(Record):
+    """Medians in milliseconds with their 95% intervals. The reference was timed in turn with the candidate."""
+
+    time_ms: float
+    low_ms: float
+    high_ms: float
+    reference_ms: float
+    reference_low_ms: float
+    reference_high_ms: float
+    samples: int = 0
+    shape: str = ""  # for an --also shape, such as "rows=1000"
+    disturbed: str = ""  # what disturbed every try, if anything did
+
+    @property
+    def speedup(self) -> float:
+        return self.reference_ms / self.time_ms
+
+    @property
+    def speedup_low(self) -> float:
+        return self.reference_low_ms / self.high_ms
+
+    @property
+    def speedup_high(self) -> float:
+        return self.reference_high_ms / self.low_ms
+
+    def beats(self, other: "Timing") -> bool:
+        """Whether this is faster beyond doubt. Overlapping intervals are a tie."""
+        return self.speedup_low > other.speedup_high
+
+
+class KernelInfo(Record):
+    """One GPU kernel: what the compiler said of it and, once it ran, what the profiler saw."""
+
+    name: str
+    own: bool = True  # false for PyTorch's and its libraries'
+    registers: int | None = None
+    spill_bytes: int | None = None
+    shared_bytes: int | None = None
+    time_ms: float | None = None  # all its launches in one forward call
+    launches: int | None = None
+    grid: tuple[int, ...] | None = None
+    block: tuple[int, ...] | None = None
+    occupancy: float | None = None  # the most that its registers, shared memory and block size allow, 0 to 1
+
+
+class Verdict(Record):
+    outcome: Outcome
+    reason: str = ""
+    grade: Grade | None = None
+    error: float | None = None  # on the problem's own inputs
+    checks: tuple[Check, ...] = ()
+    timing: Timing | None = None
+    also: tuple[Timing, ...] = ()
+    kernels: tuple[KernelInfo, ...] = ()
+    own_share: float | None = None  # of the time, spent in the candidate's own kernels
+    limit_share: float | None = None  # the roofline floor over the candidate's time
+    loose_speedup: float | None = None  # over PyTorch at the demanded precision, when that is looser than its own
+    kernelbench_1e4: bool | None = None
+    kernelbench_1e2: bool | None = None
+    warnings: tuple[str, ...] = ()
+    confirmed: bool = False  # it had the extra steps of a new best: a second timing and the sanitizer
+    device: str = ""  # as in Sample.device
+
+    @property
+    def speedup(self) -> float | None:
+        return self.timing.speedup if self.timing and self.outcome == "correct" else None
+
+
+def verdict_json(candidate: str, verdict: Verdict | None) -> dict[str, object]:
+    """The object that `eval --json` prints, and `show --json` for each branch."""
+    timing = verdict.timing if verdict and verdict.outcome == "correct" else None
+    return {
+        "candidate": candidate,
+        "verdict": verdict and verdict.outcome,
+        "reason": verdict and verdict.reason,
+        "precision": verdict and verdict.grade,
+        "error": verdict and verdict.error,
+        "time_ms": timing and timing.time_ms,
+        "reference_ms": timing and timing.reference_ms,
+        "speedup": timing and timing.speedup,
+        "speedup_low": timing and timing.speedup_low,
+        "speedup_high": timing and timing.speedup_high,
+        "own_share": verdict and verdict.own_share,
+        "limit_share": verdict and verdict.limit_share,
+        "kernelbench_1e4": verdict and verdict.kernelbench_1e4,
+        "kernelbench_1e2": verdict and verdict.kernelbench_1e2,
+        "warnings": verdict and list(verdict.warnings),
+    }
