@@ -1,0 +1,86 @@
+"""The `// tune:`, `// flags:` and `// arch:` lines of a kernel."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from kerneltui.records.errors import InputError
+from kerneltui.records.hardware import Device
+
+_LINE = re.compile(r"^[ \t]*//[ \t]*(tune|flags|arch):[ \t]*(.*?)[ \t]*(?://.*)?$", re.M)
+_TUNE = re.compile(r"([A-Za-z_]\w*)\s*=\s*([\w.+-]+(?:\s*,\s*[\w.+-]+)*),?")
+_ARCH = re.compile(r"sm_(\d+)([af]?)")
+_FLAG = re.compile(
+    r"-O[0-3]|-D[A-Za-z_]\w*(=[\w.+-]+)?|--?std=c\+\+(17|20)|--?use_fast_math|--?maxrregcount=\d+|-lineinfo"
+    r"|--?(ftz|fmad|prec-div|prec-sqrt)=(true|false)|--?expt-relaxed-constexpr|--?(expt-)?extended-lambda"
+    r"|--?extra-device-vectorization|--?restrict|-Xptxas=(-O[0-3]|-v|-dl[cs]m=(ca|cg|cs|wb|wt))"
+    r"|-f(no-)?(fast-math|unroll-loops|math-errno|trapping-math|tree-vectorize|associative-math|signed-zeros)"
+    r"|-ffp-contract=(fast|on|off)|-fopenmp(-simd)?|-march=native|-m(avx\w*|fma|f16c|sse[\d.]+)"
+    r"|-mprefer-vector-width=\d+"
+)
+_ALREADY_GIVEN = re.compile(r"-lcuda|-lcudart|-lm")
+
+
+class DirectiveError(InputError):
+    pass
+
+
+@dataclass(frozen=True)
+class Directives:
+    tune: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    flags: tuple[str, ...] = ()
+    arch: str | None = None
+
+    def macros(self, chosen: Mapping[str, str]) -> dict[str, str]:
+        """The value of each tuned macro: the chosen one, else the first."""
+        return {name: chosen[name] if chosen.get(name) in values else values[0] for name, values in self.tune.items()}
+
+
+def parse_directives(kernel: str) -> Directives:
+    tune: dict[str, tuple[str, ...]] = {}
+    flags: list[str] = []
+    arch = None
+    for line in _LINE.finditer(kernel):
+        kind, text = line.groups()
+        where = f"line {kernel.count(chr(10), 0, line.start()) + 1}, `// {kind}: {text}`"
+        if kind == "tune":
+            if not (found := _TUNE.fullmatch(text)):
+                raise DirectiveError(f"{where}: write one macro a line, such as `// tune: BLOCK = 256, 512`")
+            tune[found[1]] = tuple(dict.fromkeys(value.strip() for value in found[2].split(",")))
+        elif kind == "arch":
+            if not _ARCH.fullmatch(text):
+                raise DirectiveError(f"{where}: name one architecture, such as `// arch: sm_90a`")
+            arch = text
+        else:
+            words = re.sub(r"(-Xptxas|-maxrregcount)\s+", r"\1=", text).split()
+            flags += [word for word in words if not _ALREADY_GIVEN.fullmatch(word)]
+            if refused := [flag for flag in flags if not _FLAG.fullmatch(flag)]:
+                raise DirectiveError(
+                    f"{where}: {refused[0]} is not an allowed flag. The build sets the architecture and libraries; "
+                    "allowed are -O, -D, -std, --use_fast_math, -maxrregcount and the like"
+                )
+    return Directives(tune, tuple(flags), arch)
+
+
+def bake(kernel: str, chosen: Mapping[str, str]) -> str:
+    """The source with the chosen values first on their `// tune:` lines."""
+
+    def reorder(line: re.Match[str]) -> str:
+        found = _TUNE.fullmatch(line[2]) if line[1] == "tune" else None
+        if not found or found[1] not in chosen:
+            return line[0]
+        values = dict.fromkeys([chosen[found[1]], *(value.strip() for value in found[2].split(","))])
+        return line[0].replace(line[2], f"{found[1]} = {', '.join(values)}", 1)
+
+    return _LINE.sub(reorder, kernel)
+
+
+def misfit(kernel: str, device: Device) -> str | None:
+    """Why the kernel cannot run on the device. `sm_90` means that or later, `sm_90a` exactly that."""
+    needs = next((text for kind, text in _LINE.findall(kernel) if kind == "arch"), "")
+    needed, present = _ARCH.fullmatch(needs), _ARCH.fullmatch(device.arch)
+    if not needed or not present:
+        return None
+    need, have = int(needed[1]), int(present[1])
+    fits = {"": have >= need, "a": have == need, "f": have >= need and have // 10 == need // 10}[needed[2]]
+    return None if fits else f"it needs {needs}, and {device.name} is {device.arch}"

@@ -1,0 +1,86 @@
+"""Keeps timings on one device apart, across sessions and users, with file locks that die with their holder."""
+
+import asyncio
+import fcntl
+import os
+import time
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+from pathlib import Path
+from typing import Literal
+
+Mode = Literal["free", "shared", "alone"]
+CPU = "cpu"
+_POLL_SECONDS = 0.005
+
+
+def _open(name: str) -> int:
+    # A fixed folder, since TMPDIR differs between users. Read-only, since the file may be another user's.
+    path = Path(os.environ.get("KERNELTUI_LOCKS", "/tmp"), f"kerneltui-{name.replace('/', '-')}.lock")
+    with suppress(FileExistsError):
+        made = os.open(path, os.O_CREAT | os.O_EXCL | os.O_RDONLY)
+        os.fchmod(made, 0o444)
+        return made
+    return os.open(path, os.O_RDONLY | os.O_NOFOLLOW)
+
+
+class DeviceLock:
+    """`device` is a card's UUID or CPU. `waiting` is called while the lock is awaited, and may raise to give up."""
+
+    def __init__(self, device: str, waiting: Callable[[], None] = lambda: None) -> None:
+        self._device, self._waiting = device, waiting
+        self._mode: Mode = "free"
+        self._held: int | None = None
+
+    def _steps(self, mode: Mode) -> Iterator[None]:
+        """Change to a mode, yielding whenever it must wait. All pass a turnstile, so builds cannot starve a timing."""
+        if mode == self._mode:
+            return
+        if self._held is not None:
+            os.close(self._held)
+        self._held, self._mode = None, "free"
+        if mode == "free":
+            return
+        turnstile, self._held = _open(f"{self._device}-next"), _open(self._device)
+        try:
+            for file, kind in ((turnstile, "alone"), (self._held, mode)):
+                while not _try(file, fcntl.LOCK_EX if kind == "alone" else fcntl.LOCK_SH):
+                    yield
+            self._mode = mode
+        finally:
+            os.close(turnstile)
+            if self._mode != mode:
+                os.close(self._held)
+                self._held = None
+
+    def _change(self, mode: Mode) -> None:
+        for _ in self._steps(mode):
+            self._waiting()
+            time.sleep(_POLL_SECONDS)
+
+    @contextmanager
+    def held(self, mode: Mode) -> Iterator[None]:
+        """Hold the lock in a mode, and return to the mode before."""
+        before = self._mode
+        self._change(mode)
+        try:
+            yield
+        finally:
+            self._change(before)
+
+    @asynccontextmanager
+    async def awaited(self, mode: Mode) -> AsyncIterator[None]:
+        for _ in self._steps(mode):
+            await asyncio.sleep(4 * _POLL_SECONDS)
+        try:
+            yield
+        finally:
+            self._change("free")
+
+
+def _try(file: int, kind: int) -> bool:
+    try:
+        fcntl.flock(file, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

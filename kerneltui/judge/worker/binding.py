@@ -1,0 +1,129 @@
+"""The `kernel` module that model.py imports: each extern "C" function of a library, with its arguments checked.
+
+Exported modules carry a copy of this file, so it needs only torch and the standard library.
+"""
+
+import ast
+import ctypes
+import operator
+from collections.abc import Callable, Mapping
+from types import ModuleType
+from typing import Any
+
+import torch
+
+_INTEGERS = {
+    f"{sign}int{bits}": (getattr(ctypes, f"c_{sign}int{bits}"), low, low + 2**bits - 1)
+    for bits in (8, 16, 32, 64)
+    for sign, low in (("", -(2 ** (bits - 1))), ("u", 0))
+}
+_VALUES: dict[str, Any] = {"float32": ctypes.c_float, "float64": ctypes.c_double, "bool": ctypes.c_bool}
+_VALUES |= {name: kind for name, (kind, _, _) in _INTEGERS.items()}
+_FLOAT32_MAX = 3.4028235677973366e38  # the largest that rounds to a finite value
+
+# Types that are not here, such as void, char and structs, take a tensor of any dtype.
+_POINTEES: dict[str, tuple[torch.dtype, ...]] = {
+    "float64": (torch.float64, torch.complex128),
+    "float32": (torch.float32, torch.complex64),
+    "float16": (torch.float16,),
+    "bfloat16": (torch.bfloat16,),
+    "bool": (torch.bool,),
+    "int16": (torch.int16, torch.uint16),
+    "uint16": (torch.uint16, torch.int16, torch.float16, torch.bfloat16),
+    "int32": (torch.int32, torch.uint32),
+    "uint32": (torch.uint32, torch.int32),
+    "int64": (torch.int64, torch.uint64),
+    "uint64": (torch.uint64, torch.int64),
+}
+
+
+def load(path: str, prototypes: Mapping[str, Any], macros: Mapping[str, str], target: str) -> ModuleType:
+    """`prototypes` maps a name to {"returns": type, "parameters": [{"name", "type", "pointer"}]}."""
+    if target == "cuda":
+        ctypes.CDLL("libcuda.so.1", ctypes.RTLD_GLOBAL)  # the library leaves the driver's symbols open
+    library = ctypes.CDLL(path)
+    module = ModuleType("kernel")
+    for name, text in macros.items():
+        setattr(module, name, _macro_value(text))
+    for name, prototype in prototypes.items():
+        if hasattr(library, name):
+            setattr(module, name, _bind(library, name, prototype, target))
+    return module
+
+
+def _macro_value(text: str) -> object:
+    try:
+        return ast.literal_eval({"true": "True", "false": "False"}.get(text, text.rstrip("uUlLf")))
+    except (ValueError, SyntaxError):
+        return text
+
+
+def _bind(library: ctypes.CDLL, name: str, prototype: Mapping[str, Any], target: str) -> Callable[..., Any]:
+    parameters = list(prototype["parameters"])
+    function = library[name]
+    function.restype = _VALUES.get(prototype["returns"])
+    function.argtypes = [
+        ctypes.c_void_p if p["pointer"] else _VALUES.get(p["type"], ctypes.c_void_p) for p in parameters
+    ]
+    takes_stream = bool(parameters) and parameters[-1]["type"] == "stream"
+    if takes_stream:
+        parameters.pop()
+    converters = [_converter(f"kernel.{name}: {p['name']}", p["type"], p["pointer"], target) for p in parameters]
+    last_error = library.kerneltui_last_error if target == "cuda" else None
+    if last_error:
+        last_error.restype = ctypes.c_char_p
+
+    def call(*arguments: object) -> Any:
+        if len(arguments) != len(converters):
+            names = ", ".join(parameter["name"] for parameter in parameters)
+            stream = "; the stream is filled in" if takes_stream else ""
+            raise TypeError(f"kernel.{name} takes {len(converters)} arguments ({names}{stream}), got {len(arguments)}")
+        values = [convert(argument) for convert, argument in zip(converters, arguments, strict=True)]
+        if takes_stream:
+            values.append(torch._C._cuda_getCurrentRawStream(torch._C._cuda_getDevice()))
+        result = function(*values)
+        if last_error and (message := last_error()):
+            raise RuntimeError(f"kernel.{name}: CUDA error: {message.decode()}")
+        return result
+
+    call.__name__ = name
+    return call
+
+
+def _converter(label: str, kind: str, pointer: bool, target: str) -> Callable[[Any], object]:
+    dtypes, on_gpu = _POINTEES.get(kind), target == "cuda"
+
+    def tensor(value: Any) -> object:
+        if value is None:
+            return None
+        if not isinstance(value, torch.Tensor):
+            raise TypeError(f"{label} is a pointer, so it takes a tensor or None, got {type(value).__name__}")
+        if dtypes and value.dtype not in dtypes:
+            raise TypeError(f"{label} points to {kind}, got a tensor of {value.dtype}")
+        if not (value.is_cuda if on_gpu else value.is_cpu):
+            raise ValueError(f"{label} must be on the {target} device, got a tensor on {value.device}")
+        if not value.is_contiguous():
+            raise ValueError(
+                f"{label} must be contiguous, got shape {tuple(value.shape)} with strides {value.stride()}"
+            )
+        return value.data_ptr()
+
+    def integer(value: Any) -> object:
+        _, low, high = _INTEGERS[kind]
+        if isinstance(value, torch.Tensor) or not hasattr(value, "__index__"):
+            raise TypeError(f"{label} takes an integer, got {type(value).__name__}")
+        if not low <= (number := operator.index(value)) <= high:
+            raise OverflowError(f"{label} is {kind}, and {number} does not fit")
+        return number
+
+    def number(value: Any) -> object:
+        if isinstance(value, torch.Tensor) or not hasattr(value, "__float__"):
+            raise TypeError(f"{label} takes a number, got {type(value).__name__}")
+        if kind == "float32" and _FLOAT32_MAX < abs(value) < float("inf"):
+            raise OverflowError(f"{label} is float32, and {value} does not fit")
+        return bool(value) if kind == "bool" else float(value)
+
+    def unknown(value: Any) -> object:
+        raise TypeError(f"{label} has type {kind}. Use pointers, integers, float, double, bool and a last cudaStream_t")
+
+    return tensor if pointer else integer if kind in _INTEGERS else number if kind in _VALUES else unknown
