@@ -1,5 +1,6 @@
 """The settings of one search."""
 
+import math
 from typing import Literal
 
 import msgspec
@@ -27,6 +28,30 @@ class SearchConfig(Record, omit_defaults=False):
     max_usd: float | None = None
     max_minutes: float | None = None
     timeout: float = 60.0  # seconds to run one branch
+    tune: int = 8  # `// tune:` settings to try a round
+    plateau: int = 5  # stop after this many rounds without a gain; 0 never does
+    near_limit: float = 0.97  # stop at this share of the hardware limit; 0 never does
+    fresh: bool = False  # start from nothing, without the bank
+
+    def __post_init__(self) -> None:
+        for name in ("rounds", "ideas", "branches", "beam", "max_tokens", "max_usd", "max_minutes", "timeout"):
+            if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
+                raise ValueError(f"{name} must be a number above 0, not {value}")
+        for name in ("repairs", "gate", "tune", "plateau", "near_limit"):
+            if not isinstance(value := getattr(self, name), str) and not 0 <= value < math.inf:
+                raise ValueError(f"{name} must be 0 or more, not {value}")
+        if self.near_limit > 1:
+            raise ValueError(f"near_limit is a share of the limit, from 0 to 1, not {self.near_limit}")
+        if self.models and not (self.thinkers and self.writers):
+            raise ValueError("one model must think of ideas and one must write: check the models' roles")
+
+    @property
+    def thinkers(self) -> list[ModelSpec]:
+        return [model for model in self.models if model.role != "write"]
+
+    @property
+    def writers(self) -> list[ModelSpec]:
+        return [model for model in self.models if model.role != "ideas"]
 
     def changed(self, changes: dict[str, object]) -> "SearchConfig":
         return msgspec.convert(msgspec.to_builtins(self) | changes, SearchConfig)

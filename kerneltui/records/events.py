@@ -21,6 +21,16 @@ class Source(Record):
     tune: dict[str, str] = {}
 
 
+class BankEntry(Record):
+    name: str
+    title: str
+    source: Source
+    category: str = ""
+    rationale: str = ""
+    parent: str | None = None  # the nearest entry above it that fits the device
+    problem: str = ""  # set on an entry of another, similar problem
+
+
 class Tagged(Record, tag=True):
     pass
 
@@ -33,11 +43,13 @@ class SessionCreated(Tagged):
     config: SearchConfig
     target_reason: str = ""  # why `--target auto` chose this target
     version: str = ""
+    id: str = ""  # random; it finds what this machine keeps privately for the session
 
 
 class StateChanged(Tagged):
     state: State
     reason: str = ""  # why it waits or stopped, or what it is busy with
+    starting: bool = False  # the first event of an engine
 
 
 class Noted(Tagged):
@@ -52,6 +64,14 @@ class Measured(Tagged):
 class CompileTimed(Tagged):
     time_ms: float | None  # None when torch.compile failed
     reason: str = ""
+
+
+class BankListed(Tagged):
+    """What the bank gave this session, copied in so that the search can go on elsewhere."""
+
+    entries: tuple[BankEntry, ...] = ()
+    similar: tuple[BankEntry, ...] = ()
+    replay: bool = False  # there was no model, so the entries are the whole search and not its starting points
 
 
 class RoundStarted(Tagged):
@@ -90,6 +110,7 @@ class Answered(Tagged):
     reply: Ref
     usage: Usage = Usage()
     error: str = ""
+    interrupted: bool = False  # cut short through no fault of the request, so it is asked again
 
 
 class IdeaAdded(Tagged):
@@ -102,6 +123,7 @@ class IdeaAdded(Tagged):
     parent: str | None = None  # the seed
     model: str = ""
     hint: int | None = None  # the number of the Hinted event that it came from
+    entry: str = ""  # the bank entry that it came from
 
 
 class BranchAdded(Tagged):
@@ -117,6 +139,7 @@ class BranchAdded(Tagged):
 class BranchWritten(Tagged):
     id: str
     source: Source
+    rewrite: bool = False  # it keeps little of its seed's kernel: a new structure
 
 
 class BranchBuilt(Tagged):
@@ -138,6 +161,17 @@ class BranchJudged(Tagged):
 class BranchCancelled(Tagged):
     id: str
     reason: str = ""
+
+
+class BranchResumed(Tagged):
+    """A cancelled branch goes on, because it was restored or the budget was raised."""
+
+    id: str
+
+
+class BranchProfiled(Tagged):
+    id: str
+    counters: dict[str, str] = {}  # from Nsight Compute
 
 
 # What the operator commands. Any process may append these.
@@ -182,7 +216,7 @@ class Configured(Tagged):
 
 
 class Paused(Tagged):
-    pass
+    reason: str = ""  # set when the engine pauses itself
 
 
 class Continued(Tagged):
@@ -200,7 +234,7 @@ Command = (
 Event = (
     SessionCreated | StateChanged | Noted | Measured | CompileTimed | RoundStarted | RoundFinished | GateChanged
     | Asked | Answered | IdeaAdded | BranchAdded | BranchWritten | BranchBuilt | BranchJudged | BranchCancelled
-    | Command
+    | BankListed | BranchResumed | BranchProfiled | Command
 )  # fmt: skip
 
 

@@ -19,6 +19,7 @@ def fold(entries: Iterable[Entry]) -> Session:
     if first is None or not isinstance(created := first.event, ev.SessionCreated):
         raise InputError("the session does not start with its problem, so it cannot be read")
     session = Session(created.problem, created.config, created.target_reason, first.time, first.time, first.number)
+    session.id = created.id
     for entry in rest:
         apply(session, entry)
     return session
@@ -26,9 +27,12 @@ def fold(entries: Iterable[Entry]) -> Session:
 
 def apply(session: Session, entry: Entry) -> None:
     """Bring the session one event forward, in place."""
-    # An engine that starts after one was killed must not count the gap as its running time.
-    if session.state == "running" and not isinstance(entry.event, ev.Command | ev.StateChanged):
-        session.running_seconds += max(0.0, entry.time - session.updated)
+    if not isinstance(entry.event, ev.Command):
+        # An engine that starts after one was killed must not count the gap as its running time.
+        starting = isinstance(entry.event, ev.StateChanged) and entry.event.starting
+        if session.state == "running" and not starting:
+            session.running_seconds += max(0.0, entry.time - session.ticked)
+        session.ticked = entry.time
     _HANDLERS[type(entry.event)](session, entry.event, entry)
     session.updated, session.last_event = entry.time, entry.number
     if session.rounds:
@@ -44,8 +48,8 @@ def _state_changed(session: Session, event: ev.StateChanged, entry: Entry) -> No
     session.state, session.reason = event.state, event.reason
     if event.state != "waiting":
         session.gate, session.gate_passed = None, False
-    if event.state in ("stopped", "done"):
-        session.stop_requested = False
+    if event.starting or event.state in ("stopped", "done"):
+        session.stop_requested, session.paused, session.pause_reason = False, False, ""
 
 
 @_on(ev.Noted)
@@ -63,9 +67,18 @@ def _compile_timed(session: Session, event: ev.CompileTimed, entry: Entry) -> No
     session.compiled = event
 
 
+@_on(ev.BankListed)
+def _bank_listed(session: Session, event: ev.BankListed, entry: Entry) -> None:
+    session.bank = event
+
+
 @_on(ev.RoundStarted)
 def _round_started(session: Session, event: ev.RoundStarted, entry: Entry) -> None:
     session.rounds.append(Round(event.round, event.seeds, entry.time))
+    if event.round == 0:  # the kernels that the search starts from were judged before it
+        session.rounds[0].ideas, session.rounds[0].branches = list(session.ideas), list(session.branches)
+    for seed in event.seeds:
+        session.branches[seed].seeded += 1
     session.promotions = [branch for branch in session.promotions if branch not in event.seeds]
     session.undoable = [command for command in session.undoable if _still_pending(session, command)]
 
@@ -90,7 +103,10 @@ def _gate_changed(session: Session, event: ev.GateChanged, entry: Entry) -> None
 def _asked(session: Session, event: ev.Asked, entry: Entry) -> None:
     session.requests[event.request] = Request(event)
     if event.task != "ideas" and event.branch:
-        session.branches[event.branch].request = event.request
+        branch = session.branches[event.branch]
+        branch.request, branch.model = event.request, event.model
+    if event.round < len(session.rounds):
+        session.rounds[event.round].requests.append(event.request)
 
 
 @_on(ev.Answered)
@@ -104,6 +120,7 @@ def _idea_added(session: Session, event: ev.IdeaAdded, entry: Entry) -> None:
     idea = session.ideas[event.id] = Idea(
         event.id, event.round, event.title, event.origin, event.category, event.rationale, event.parent, event.model
     )
+    idea.entry = event.entry
     if event.parent:
         session.branches[event.parent].ideas.append(idea.id)
         idea.pruned = session.branches[event.parent].pruned
@@ -120,6 +137,10 @@ def _branch_added(session: Session, event: ev.BranchAdded, entry: Entry) -> None
         event.id, event.round, event.idea, event.model, event.parent, event.kind
     )
     session.ideas[event.idea].branches.append(branch.id)
+    session.unjudged[branch.id] = branch
+    if event.round < len(session.rounds):
+        session.rounds[event.round].branches.append(branch.id)
+    branch.family = session.branches[event.parent].family if event.parent else branch.id
     above = session.above(branch)
     branch.pruned = bool(above and above.pruned)
     if isinstance(above, Branch):
@@ -133,6 +154,8 @@ def _branch_added(session: Session, event: ev.BranchAdded, entry: Entry) -> None
 @_on(ev.BranchWritten)
 def _branch_written(session: Session, event: ev.BranchWritten, entry: Entry) -> None:
     session.branches[event.id].source = event.source
+    if event.rewrite:
+        session.branches[event.id].family = event.id
 
 
 @_on(ev.BranchBuilt)
@@ -145,12 +168,25 @@ def _branch_judged(session: Session, event: ev.BranchJudged, entry: Entry) -> No
     branch = session.branches[event.id]
     again = branch.verdict is not None
     branch.verdict, branch.same_as = event.verdict, event.same_as
+    session.unjudged.pop(branch.id, None)
+    if branch.build and branch.build.fingerprint:
+        session.judged_code.setdefault(branch.build.fingerprint, branch.id)
     _crown(session, None if again else branch)
 
 
 @_on(ev.BranchCancelled)
 def _branch_cancelled(session: Session, event: ev.BranchCancelled, entry: Entry) -> None:
     session.branches[event.id].cancelled = True
+
+
+@_on(ev.BranchResumed)
+def _branch_resumed(session: Session, event: ev.BranchResumed, entry: Entry) -> None:
+    session.branches[event.id].cancelled = False
+
+
+@_on(ev.BranchProfiled)
+def _branch_profiled(session: Session, event: ev.BranchProfiled, entry: Entry) -> None:
+    session.branches[event.id].counters = event.counters
 
 
 def would_be_best(session: Session, verdict: Verdict) -> bool:
@@ -236,16 +272,18 @@ def _submitted(session: Session, event: ev.Submitted, entry: Entry) -> None:
 @_on(ev.Configured)
 def _configured(session: Session, event: ev.Configured, entry: Entry) -> None:
     session.config = session.config.changed(event.changes)
+    if "rounds" in event.changes:
+        session.extended_at = len(session.rounds)
 
 
 @_on(ev.Paused)
 def _paused(session: Session, event: ev.Paused, entry: Entry) -> None:
-    session.paused = True
+    session.paused, session.pause_reason = True, event.reason
 
 
 @_on(ev.Continued)
 def _continued(session: Session, event: ev.Continued, entry: Entry) -> None:
-    session.paused, session.gate_passed = False, session.gate is not None
+    session.paused, session.pause_reason, session.gate_passed = False, "", session.gate is not None
 
 
 @_on(ev.StopRequested)

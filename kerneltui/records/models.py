@@ -20,6 +20,8 @@ class ModelSpec(Record):
     max_output_tokens: int | None = None
     usd_per_million_input: float | None = None
     usd_per_million_output: float | None = None
+    extra: dict[str, object] = {}  # more request fields, such as reasoning_effort
+    max_concurrent: int = 64  # requests at once; lowered by itself while the endpoint pushes back
 
 
 class Prompt(Record):

@@ -9,6 +9,7 @@ from kerneltui.records.config import SearchConfig
 from kerneltui.records.events import (
     Answered,
     Asked,
+    BankListed,
     BranchBuilt,
     CompileTimed,
     Entry,
@@ -37,6 +38,7 @@ class Idea(Struct):
     model: str
     branches: list[str] = []  # all of them, repairs and tunings too
     pruned: bool = False  # itself, or something above it
+    entry: str = ""  # the bank entry that it came from
 
 
 class Branch(Struct):
@@ -56,6 +58,9 @@ class Branch(Struct):
     cancelled: bool = False
     pruned: bool = False  # itself, or something above it
     promoted: bool = False
+    family: str = ""  # the branch that began its structure
+    seeded: int = 0  # how many rounds it has seeded
+    counters: dict[str, str] | None = None  # from Nsight Compute; None until asked for
 
     @property
     def stage(self) -> Stage:
@@ -82,6 +87,8 @@ class Round(Struct):
     finished: float | None = None
     last_event: int = 0  # fold up to here to see the session as this round left it
     ideas: list[str] = []
+    branches: list[str] = []
+    requests: list[str] = []
 
 
 class Session(Struct):
@@ -114,6 +121,17 @@ class Session(Struct):
     paused: bool = False
     gate_passed: bool = False
     stop_requested: bool = False
+    id: str = ""
+    pause_reason: str = ""  # set when the engine paused itself
+    ticked: float = 0.0  # the time of the engine's last event
+    extended_at: int = 0  # how many rounds had started when the operator last set their number
+    bank: BankListed | None = None
+    unjudged: dict[str, Branch] = {}  # cancelled ones too
+    judged_code: dict[str, str] = {}  # the first branch judged with each fingerprint
+
+    @property
+    def open_round(self) -> Round | None:
+        return self.rounds[-1] if self.rounds and self.rounds[-1].finished is None else None
 
     @property
     def finished_rounds(self) -> int:

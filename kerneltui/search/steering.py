@@ -1,0 +1,124 @@
+"""The operator's commands: whether one applies, and sending it. The fold holds what each one does."""
+
+import msgspec
+
+from kerneltui.records import events as ev
+from kerneltui.records.config import SearchConfig
+from kerneltui.records.errors import InputError
+from kerneltui.records.session import Session
+from kerneltui.store.catalog import is_shipped
+from kerneltui.store.file import SessionFile
+
+_FIXED = ("target", "precision")  # verdicts would no longer compare
+
+
+def refusal(session: Session, command: ev.Command) -> str | None:
+    """Why a command does not apply, or None when it does."""
+    match command:
+        case ev.Pruned(node):
+            return _missing(session, node) or _pruned(session, node, "already pruned")
+        case ev.Restored(node):
+            return _missing(session, node) or _restore_refusal(session, node)
+        case ev.Promoted(branch):
+            return _seed_refusal(session, branch) or _promoted(session, branch)
+        case ev.Hinted(text, on, standing):
+            if not text.strip():
+                return "the hint is empty"
+            if on and standing:
+                return "a standing rule holds for every prompt, so it cannot be on one branch"
+            return _seed_refusal(session, on) if on else None
+        case ev.Undone(number):
+            pending = any(entry.number == number for entry in session.undoable)
+            return None if pending else "that command has taken effect, so it cannot be undone"
+        case ev.IdeaEdited(idea, title):
+            return _edit_refusal(session, idea, title)
+        case ev.Submitted(parent=parent):
+            return (_not_branch(session, parent) or _pruned(session, parent, "pruned")) if parent else None
+        case ev.Configured(changes):
+            return _config_refusal(session, changes)
+    return _control_refusal(session, command)
+
+
+def undo_command(session: Session) -> ev.Undone | None:
+    """What takes back the latest command that has not yet taken effect."""
+    return ev.Undone(session.undoable[-1].number) if session.undoable else None
+
+
+async def send(file: SessionFile, command: ev.Command) -> None:
+    """Record a command, which is on disk when this returns."""
+    require_writable(file)
+    if why := refusal(await file.load(), command):
+        raise InputError(why)
+    await file.append(command)
+
+
+def require_writable(file: SessionFile) -> None:
+    if is_shipped(file.path) or not file.writable:
+        raise InputError(f"{file.name} is read-only. Start a new search from it: kerneltui run --from {file.name}")
+
+
+def _missing(session: Session, node: str) -> str | None:
+    return None if session.node(node) else f"this session has no branch or idea {node}"
+
+
+def _not_branch(session: Session, node: str) -> str | None:
+    if node in session.ideas:
+        return f"{node} is an idea: choose one of its branches"
+    return None if node in session.branches else f"this session has no branch {node}"
+
+
+def _pruned(session: Session, node_id: str, words: str) -> str | None:
+    node = session.node(node_id)
+    return f"{node_id} is {words}" if node and node.pruned else None
+
+
+def _promoted(session: Session, branch: str) -> str | None:
+    return f"{branch} already seeds the next round" if branch in session.promotions else None
+
+
+def _seed_refusal(session: Session, branch: str) -> str | None:
+    if why := _not_branch(session, branch) or _pruned(session, branch, "pruned: restore it first"):
+        return why
+    return None if session.branches[branch].source else f"{branch} has no source to build on"
+
+
+def _restore_refusal(session: Session, node_id: str) -> str | None:
+    if node_id in session.cuts:
+        return None
+    node = session.node(node_id)
+    while node and node.id not in session.cuts:
+        node = session.above(node)
+    return f"{node_id} is pruned because {node.id} is: restore that" if node else f"{node_id} is not pruned"
+
+
+def _edit_refusal(session: Session, idea: str, title: str) -> str | None:
+    if idea not in session.ideas:
+        return f"this session has no idea {idea}"
+    if session.ideas[idea].branches:
+        return f"{idea} is past editing: its branches have started. Hold after ideas to edit them in time"
+    return None if title.strip() else "an idea needs a title"
+
+
+def _config_refusal(session: Session, changes: dict[str, object]) -> str | None:
+    for key in changes:
+        if key not in SearchConfig.__struct_fields__:
+            return f"a search has no setting {key}"
+        if key in _FIXED:
+            return f"the {key} of a session cannot change: start a new search from this one"
+    try:
+        config = session.config.changed(changes)
+    except msgspec.ValidationError as error:
+        return str(error)
+    if "rounds" in changes and config.rounds < len(session.rounds):
+        return f"{len(session.rounds)} rounds have started, and rounds is the total: it cannot be {config.rounds}"
+    return None
+
+
+def _control_refusal(session: Session, command: ev.Command) -> str | None:
+    if session.state in ("stopped", "done"):
+        return f"the search is {session.state}: `kerneltui resume` starts it again"
+    if isinstance(command, ev.Paused) and session.paused:
+        return "the search is already paused"
+    if isinstance(command, ev.Continued) and not (session.paused or session.gate):
+        return "the search is not waiting"
+    return None

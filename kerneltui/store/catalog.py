@@ -1,0 +1,81 @@
+"""Finding, naming, renaming and deleting session files."""
+
+import difflib
+import itertools
+import re
+from pathlib import Path
+
+from kerneltui import paths
+from kerneltui.records.errors import InputError
+from kerneltui.store.lock import engine_alive
+
+_NAME = re.compile(r"\w[\w.+-]{0,99}")
+
+
+def session_paths() -> list[Path]:
+    """The user's sessions, newest first, then the shipped ones."""
+    own = sorted(_sessions_in(paths.home()), key=_changed, reverse=True)
+    return own + sorted(_sessions_in(paths.shipped("sessions")))
+
+
+def _sessions_in(folder: Path) -> list[Path]:
+    return [path for path in folder.glob(f"*{paths.SESSION_SUFFIX}") if path.is_file() and path.name[0] != "."]
+
+
+def _changed(path: Path) -> float:
+    try:
+        return path.stat().st_mtime
+    except OSError:  # deleted since it was listed
+        return 0.0
+
+
+def find_session(name_or_path: str | Path) -> Path:
+    """A name finds the user's session before a shipped one."""
+    known = session_paths()
+    if named := [path for path in known if path.stem == str(name_or_path)]:
+        return named[0]
+    if (path := Path(name_or_path).expanduser()).is_file():
+        return path.resolve()
+    near = difflib.get_close_matches(str(name_or_path), [path.stem for path in known], n=1)
+    advice = f"Did you mean {near[0]}?" if near else "`kerneltui list` shows the sessions."
+    raise InputError(f"there is no session named {name_or_path}, and no such file. {advice}")
+
+
+def is_shipped(path: Path) -> bool:
+    return path.resolve().parent == paths.shipped("sessions").resolve()
+
+
+def new_path(name: str, folder: Path | None = None) -> Path:
+    """Where a new session of this name goes. The name must be free."""
+    if not _NAME.fullmatch(name):
+        raise InputError(f"{name!r} cannot name a session: use up to 100 letters, digits, dots, dashes and underscores")
+    path = (folder or paths.home()) / f"{name}{paths.SESSION_SUFFIX}"
+    if path.exists():
+        raise InputError(f"a session named {name} exists. Choose another name, or: kerneltui resume {name}")
+    return path
+
+
+def free_name(problem: str) -> str:
+    """The problem's name, numbered where a session already has it."""
+    stem = re.sub(r"[^\w.+-]+", "-", problem).strip(".+-")[:80] or "search"
+    taken = {path.stem for path in session_paths()}
+    numbered = (f"{stem}-{number}" for number in itertools.count(2))
+    return next(name for name in itertools.chain([stem], numbered) if name not in taken)
+
+
+def rename(path: Path, name: str) -> Path:
+    _require_idle(path, "renamed")
+    return path if name == path.stem else path.rename(new_path(name, path.parent))
+
+
+def delete(path: Path) -> None:
+    _require_idle(path, "deleted")
+    for suffix in ("", "-journal", "-wal", "-shm"):
+        path.with_name(path.name + suffix).unlink(missing_ok=True)
+
+
+def _require_idle(path: Path, action: str) -> None:
+    if is_shipped(path):
+        raise InputError(f"{path.stem} ships with kerneltui, so it cannot be {action}")
+    if engine_alive(path):
+        raise InputError(f"{path.stem} is running, so it cannot be {action}. First: kerneltui steer {path.stem} stop")
