@@ -29,7 +29,7 @@ _GUARD = "trap '' TERM; read _; kill -KILL 0"
 class CommandModel:
     def __init__(self, spec: ModelSpec) -> None:
         self.spec = spec
-        self._slots = asyncio.Semaphore(max(1, getattr(spec, "max_concurrent", 64)))
+        self._slots = asyncio.Semaphore(max(1, spec.max_concurrent))
         self._failures_in_a_row = 0
         self._has_replied = False
 

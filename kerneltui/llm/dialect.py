@@ -33,7 +33,7 @@ def request_body(spec: ModelSpec, dialect: Dialect, prompt: Prompt, cap: int | N
         body.pop("stream_options", None)
     if cap:
         body["max_output_tokens" if dialect.responses else dialect.cap_field] = cap
-    return dict(getattr(spec, "extra", {})) | body
+    return spec.extra | body
 
 
 def adapt(spec: ModelSpec, dialect: Dialect, failure: Failure) -> Dialect:

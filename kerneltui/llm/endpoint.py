@@ -31,7 +31,7 @@ class EndpointModel:
         self._name = spec.model or spec.name
         self._client = Client(spec)
         self._dialect = first_dialect(spec, self._client.url)
-        self._throttle = Throttle(getattr(spec, "max_concurrent", 64))
+        self._throttle = Throttle(spec.max_concurrent)
         self._replies = 0
         self._offered: list[str] = []
 
@@ -118,7 +118,9 @@ class EndpointModel:
                 "Restart it with a longer context, such as OLLAMA_CONTEXT_LENGTH=32768",
                 spent,
             )
-        text, cut_off = attempt.text.answer, attempt.finish == "length"
+        text, cap = attempt.text.answer, self.spec.max_output_tokens
+        # On Responses, llama.cpp calls a reply complete that it ended at the cap.
+        cut_off = attempt.finish == "length" or bool(cap and attempt.usage and attempt.usage.output_tokens == cap)
         if text.strip():
             return Reply(text, spent, cut_off)
         if cut_off:

@@ -151,6 +151,11 @@ async def test_a_reply_that_reached_the_cap_says_so(serve, api):
     assert (await ask(model)).cut_off
 
 
+async def test_llama_cpp_calls_a_response_complete_that_reached_the_cap(serve):
+    model, _ = serve("x" * 96, api="responses", max_output_tokens=24)
+    assert (await ask(model)).cut_off
+
+
 async def test_vllm_without_room_for_the_cap_is_asked_without_it(serve):
     refusal = Fault(400, "'max_tokens' or 'max_completion_tokens' is too large. The maximum context length is 8192.")
     model, endpoint = serve(refusal, "ok", max_output_tokens=8000)
