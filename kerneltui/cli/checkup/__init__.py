@@ -1,0 +1,1 @@
+"""What `kerneltui doctor` checks. `machine` reads the facts and `rules` judges them."""

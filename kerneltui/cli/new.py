@@ -1,0 +1,100 @@
+"""`kerneltui new`: a starter problem, or a starter candidate for a problem."""
+
+import os
+import shlex
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Literal
+
+import click
+
+from kerneltui.cli.options import complete_problem, confirm_url
+from kerneltui.records.errors import InputError
+
+Asked = Literal["auto", "cuda", "cpu"]
+
+
+@click.command("new")
+@click.argument("path", type=click.Path(path_type=Path))
+@click.option("--for", "problem", metavar="PROBLEM", shell_complete=complete_problem, help="Write a candidate for it.")
+@click.option("--target", type=click.Choice(["auto", "cuda", "cpu"]), default="auto", help="The candidate's target.")
+@click.option("--set", "sets", multiple=True, metavar="NAME=VALUE", help="Override a size of the problem.")
+def command(path: Path, problem: str | None, target: Asked, sets: tuple[str, ...]) -> None:
+    """Write a starter problem, or a starter candidate for one.
+
+    A problem goes to PATH if that ends in .py, else to PATH/problem.py. A candidate is the folder PATH; its problem
+    runs once, to learn the shapes of its inputs, weights and outputs. Nothing is overwritten.
+    """
+    if problem is not None:
+        _new_candidate(path.expanduser(), problem, target, sets)
+    elif sets or target != "auto":
+        raise InputError("--target and --set describe a candidate, so they need --for PROBLEM")
+    else:
+        _new_problem(path.expanduser())
+
+
+def _new_problem(path: Path) -> None:
+    from kerneltui.cli.starters import problem_starter
+
+    file = path if path.suffix == ".py" else path / "problem.py"
+    _write({file: problem_starter()})
+    click.echo(f"Wrote {file}. Put your operation and its sizes in it, then:")
+    click.echo(f"  kerneltui run {_word(path)} --model MODEL")
+    click.echo(f"  kerneltui new my_kernel --for {_word(path)}    # or begin with a kernel of your own")
+
+
+def _new_candidate(folder: Path, spec: str, asked: Asked, sets: tuple[str, ...]) -> None:
+    import asyncio
+
+    from kerneltui.cli.starters import candidate_starter
+    from kerneltui.hardware.targets import choose_target
+    from kerneltui.judge.candidate import KERNEL_FILE, MODEL_FILE
+    from kerneltui.judge.interface import JudgeSpec
+    from kerneltui.judge.pool import open_pool
+    from kerneltui.judge.problem import load_problem
+    from kerneltui.records.problem import Baseline
+
+    if folder.suffix in (".py", ".cu", ".cpp"):
+        raise InputError(f"a candidate is a folder of two files, so give a folder, such as {folder.with_suffix('')}")
+    here = choose_target("cpu" if asked == "cpu" else "auto")[0]  # a CUDA starter can be written without a GPU
+    target = here if asked == "auto" else asked
+    _refuse_existing(folder / name for name in (KERNEL_FILE[target], MODEL_FILE))
+    problem, data_dir = load_problem(spec, sets, confirm=confirm_url)
+
+    async def measure() -> Baseline:
+        pool = open_pool(JudgeSpec(problem, here, data_dir=data_dir))
+        try:
+            return await pool.start()
+        finally:
+            await pool.close()
+
+    click.echo(f"Running {problem.name} once to learn its shapes…", err=True)
+    files = candidate_starter(problem.name, asyncio.run(measure()), target)
+    _write({folder / name: text for name, text in files.items()})
+    flags = "".join(f" --set {shlex.quote(size)}" for size in sets) + ("" if asked == "auto" else f" --target {asked}")
+    click.echo(f"Wrote {' and '.join(str(folder / name) for name in files)}. Fill in their TODOs, then:")
+    click.echo(f"  kerneltui eval {_word(spec)} {_word(folder)}{flags}")
+    click.echo(f"  kerneltui run {_word(spec)} --seed {_word(folder)}{flags} --model MODEL")
+
+
+def _word(value: object) -> str:
+    return shlex.quote(str(value))
+
+
+def _refuse_existing(files: Iterable[Path]) -> None:
+    for file in files:
+        if os.path.lexists(file):
+            raise InputError(f"{file} exists already. Choose another path, or remove it first")
+
+
+def _write(files: Mapping[Path, str]) -> None:
+    _refuse_existing(files)
+    for file, text in files.items():
+        try:
+            file.parent.mkdir(parents=True, exist_ok=True)
+            with file.open("x", encoding="utf-8") as out:
+                out.write(text)
+        except (FileExistsError, NotADirectoryError):
+            raise InputError(f"cannot write {file}: a file stands where its folder should be") from None
+        except OSError as error:
+            raise InputError(f"cannot write {file}: {error.strerror}") from None
