@@ -1,0 +1,99 @@
+"""The terminal app: `watch` opens it on a session or on the home screen."""
+
+import sys
+from collections.abc import Iterable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from textual.app import SystemCommand
+from textual.screen import Screen
+
+from kerneltui.records.errors import InputError
+from kerneltui.search.settings import Settings, load_settings
+from kerneltui.tui import keys, terminal
+from kerneltui.tui.base import FAILURES, BaseApp
+from kerneltui.tui.feed import Feed
+from kerneltui.tui.palette import Palette
+from kerneltui.tui.screens.session import SessionScreen
+from kerneltui.tui.views.status import farewell
+
+
+def watch(path: Path | None) -> None:
+    """Run until the operator detaches, then say how to come back."""
+    if not (sys.stdin.isatty() and sys.stdout.isatty()):
+        raise InputError("the screen needs a terminal. Over SSH add -t; in a script use --headless, `list` or `show`")
+    app = KernelApp(path, load_settings())
+    terminal.end_with_terminal()
+    message = app.run()
+    if app.failure:
+        raise app.failure
+    if app.return_code:
+        raise SystemExit(app.return_code)
+    if message:
+        print(message)
+
+
+class KernelApp(BaseApp):
+    TITLE = "kerneltui"
+    CSS_PATH = "app.tcss"
+    ENABLE_COMMAND_PALETTE = True
+    BINDINGS = keys.bindings(*keys.ALWAYS)
+
+    def __init__(self, path: Path | None, settings: Settings) -> None:
+        super().__init__(settings)
+        self.failure: Exception | None = None
+        self.feed: Feed | None = None
+        self._first = path
+
+    async def on_mount(self) -> None:
+        self.set_keymap(self.keymap.changes)
+        self.theme_changed_signal.subscribe(self, self._repaint, immediate=True)
+        try:
+            await self.open_session(self._first)
+        except FAILURES as error:
+            self.failure = error
+            self.exit()
+
+    async def on_unmount(self) -> None:
+        if self.feed:
+            await self.feed.close()
+
+    async def open_session(self, path: Path | None) -> None:
+        before, self.feed = self.feed, await Feed.open(path) if path else None
+        if self.feed:
+            screen: Screen[None] = SessionScreen(self.feed)
+        else:
+            from kerneltui.tui.screens.home import HomeScreen
+
+            screen = HomeScreen()
+        while len(self.screen_stack) > 2:
+            await self.pop_screen()
+        await (self.switch_screen(screen) if len(self.screen_stack) > 1 else self.push_screen(screen))
+        if before:
+            await before.close()
+
+    def _repaint(self, _theme: object) -> None:
+        self.palette = Palette(self.current_theme, self.no_color)
+        for screen in self.screen_stack:
+            for widget in screen.query("Surface"):
+                widget.refresh()
+
+    def get_system_commands(self, screen: Screen[Any]) -> Iterable[SystemCommand]:
+        yield SystemCommand("Theme", "Change the colours", self.action_change_theme)
+        for node, binding, *_ in {bound.binding.id: bound for bound in screen.active_bindings.values()}.values():
+            if binding.id in keys.COMMANDS and binding.id is not None:
+                title = binding.description[0].upper() + binding.description[1:]
+                run = partial(self.run_action, binding.action, node)
+                yield SystemCommand(title, ", ".join(self.keymap.all(binding.id)).replace("[", "\\["), run)
+
+    def action_help(self) -> None:
+        from kerneltui.tui.screens.help import help_sheet
+
+        self.push_screen(help_sheet(self.keymap, at_home=self.feed is None))
+
+    def action_detach(self) -> None:
+        self.exit(farewell(self.feed.file.path, self.feed.live) if self.feed else "")
+
+    async def action_quit(self) -> None:
+        self.action_detach()

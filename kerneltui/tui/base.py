@@ -1,0 +1,86 @@
+"""What every screen shares: the palette, the keys, messages, and errors that become messages."""
+
+import os
+import sqlite3
+import time
+from collections.abc import Awaitable, Callable
+from functools import wraps
+from pathlib import Path
+from typing import Any, Concatenate, ParamSpec, TypeVar, cast
+
+from textual import events
+from textual.app import App
+from textual.notifications import SeverityLevel
+from textual.widget import Widget
+
+from kerneltui.records.errors import InputError, KerneltuiError
+from kerneltui.search.settings import Settings
+from kerneltui.tui.keys import Keymap
+from kerneltui.tui.lines import clean_lines
+from kerneltui.tui.palette import THEME, Palette
+
+FAILURES = (KerneltuiError, OSError, sqlite3.Error)
+"""What a command may meet, and the screen must outlive."""
+W = TypeVar("W", bound=Widget)
+P = ParamSpec("P")
+
+
+class BaseApp(App[str]):
+    def __init__(self, settings: Settings) -> None:
+        colourless = bool(os.environ.get("NO_COLOR"))
+        if not colourless:
+            os.environ.pop("NO_COLOR", None)  # an empty value does not count, but Textual would take it
+        super().__init__(ansi_color=colourless or None)
+        self.settings = settings
+        self.keymap = Keymap(settings.keys)
+        self.editing = False
+        self._last_key = 0.0
+        self.animation_level = "none"
+        self.register_theme(THEME)
+        if settings.theme and settings.theme not in self.available_themes:
+            themes = ", ".join(sorted(self.available_themes))
+            raise InputError(f"the settings file names the theme {settings.theme!r}. The themes are: {themes}")
+        self.theme = "ansi-dark" if colourless else settings.theme or THEME.name
+        self.palette = Palette(self.current_theme, colourless)
+
+    @property
+    def last_key(self) -> float:
+        """Time in an editor counts as typing, so that a gate does not close on it."""
+        return time.time() if self.editing else self._last_key
+
+    async def on_event(self, event: events.Event) -> None:
+        if isinstance(event, events.Key):
+            self._last_key = time.time()
+        elif isinstance(event, events.Paste):
+            event.text = "\n".join(clean_lines(event.text.replace("\r\n", "\n").replace("\r", "\n")))
+        await super().on_event(event)
+
+    def say(self, text: str, severity: SeverityLevel = "information") -> None:
+        self.clear_notifications()
+        timeout = 3 + len(text) / 20
+        self.notify("\n".join(clean_lines(text)[:8]), severity=severity, timeout=timeout, markup=False)
+
+    async def open_session(self, path: Path | None) -> None:
+        """Show a session, or with None the home screen."""
+        raise NotImplementedError
+
+
+def app_of(widget: Widget) -> BaseApp:
+    return cast(BaseApp, widget.app)
+
+
+def explained(action: Callable[Concatenate[W, P], Awaitable[Any]]) -> Callable[Concatenate[W, P], None]:
+    """Make an action run beside the screen, and say why when it cannot be done."""
+
+    @wraps(action)
+    def start(widget: W, /, *args: P.args, **kwargs: P.kwargs) -> None:
+        async def run() -> None:
+            try:
+                await action(widget, *args, **kwargs)
+            except FAILURES as error:
+                app.say(str(error), "warning")
+
+        app = app_of(widget)
+        app.run_worker(run())
+
+    return start

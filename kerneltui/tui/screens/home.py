@@ -1,0 +1,155 @@
+"""Every session: the user's live and past ones, then the shipped ones."""
+
+import asyncio
+import time
+from collections.abc import Iterable
+from pathlib import Path
+
+from textual.app import ComposeResult
+from textual.screen import Screen
+from textual.widget import Widget
+
+from kerneltui import __version__
+from kerneltui.records.errors import InputError
+from kerneltui.store import catalog
+from kerneltui.tui import keys
+from kerneltui.tui.base import app_of, explained
+from kerneltui.tui.lines import Line, spread
+from kerneltui.tui.screens.dialog import Confirm, Dialog, text_field
+from kerneltui.tui.shelf import Shelf
+from kerneltui.tui.views import chart, figures, sessions, status, table
+from kerneltui.tui.widgets.finder import Finder
+from kerneltui.tui.widgets.pane import ListPane, TextPane
+from kerneltui.tui.widgets.surface import Bar
+
+
+class SessionList(ListPane):
+    def __init__(self, shelf: Shelf) -> None:
+        super().__init__("Sessions", "sessions")
+        self.shelf = shelf
+        self.words = ""
+
+    def update(self, words: str | None = None) -> None:
+        self.words = self.words if words is None else words
+        self.set_keys([str(s.path) for s in self.shelf.summaries.values() if sessions.matches(s, self.words)])
+        self.redraw()
+
+    def titles(self, width: int) -> list[Line]:
+        if self.keys:
+            return [table.header(sessions.COLUMNS, width)]
+        empty = (
+            "No session matches." if self.words else f"No sessions yet. {app_of(self).keymap['new']} starts a search."
+        )
+        return [spread([(empty, "muted")], [], width)]
+
+    def row(self, index: int, width: int) -> Line:
+        return sessions.row(self.shelf.summaries[Path(self.keys[index])], time.time(), width)
+
+    def footing(self) -> Line:
+        return [(f"/{self.words} " if self.words else "", "warn"), (figures.plural(len(self.keys), "session"), "muted")]
+
+
+class HomeScreen(Screen[None]):
+    AUTO_FOCUS = "#sessions"
+    BINDINGS = keys.bindings(*keys.HOME)
+    HORIZONTAL_BREAKPOINTS = [(0, "-narrow"), (120, "-wide")]
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.shelf = Shelf()
+        self.list = SessionList(self.shelf)
+        self.finder = Finder()
+        self.story = TextPane("The best line", self._story, "story")
+        self.chart = TextPane("Best by round", self._chart, "rounds")
+        self.chart.foot = lambda width: chart.legend(s.chart, width) if (s := self._summary) and s.chart else []
+
+    def compose(self) -> ComposeResult:
+        yield Bar(self._header, "band")
+        yield self.list
+        yield Widget(self.story, self.chart, id="preview")
+        yield self.finder
+        yield Bar(self._keys)
+
+    def on_mount(self) -> None:
+        self.run_worker(self._follow())
+
+    async def _follow(self) -> None:
+        while True:
+            await self.reload()
+            await asyncio.sleep(1)
+
+    async def reload(self) -> None:
+        async for _ in self.shelf.refresh():
+            self.list.update()
+            self.on_list_pane_moved()
+
+    @property
+    def _summary(self) -> sessions.Summary | None:
+        return self.shelf.summaries.get(Path(self.list.key or ""))
+
+    def _header(self, width: int) -> list[Line]:
+        title = [("kerneltui", "best bold"), (f" {__version__}", "muted")]
+        return [spread(title, [("searches for kernels that beat PyTorch", "muted")], width)]
+
+    def _keys(self, width: int) -> list[Line]:
+        labels = {"choose": "open", "new": "new search", "find": "search", "rename": "rename", "delete": "delete"}
+        return [status.key_bar(app_of(self).keymap, labels, {"help": "help", "detach": "quit"}, width)]
+
+    def _story(self, width: int, _height: int) -> list[Line]:
+        return sessions.story(self._summary, width) if self._summary else []
+
+    def _chart(self, width: int, height: int) -> list[Line]:
+        return chart.describe(s.chart, width, height) if (s := self._summary) and s.chart else []
+
+    def on_list_pane_moved(self) -> None:
+        self.story.redraw()
+        self.chart.redraw()
+
+    def _path(self) -> Path:
+        if not self.list.key:
+            raise InputError("There is no session to choose.")
+        return Path(self.list.key)
+
+    @explained
+    async def on_list_pane_chosen(self, _message: ListPane.Chosen) -> None:
+        await app_of(self).open_session(self._path())
+
+    def action_find(self) -> None:
+        self.finder.open(self.list.words, "search by name, problem, device, model or state", self.list.update)
+
+    def action_new(self) -> None:
+        from kerneltui.tui.screens.new_search import NewSearchDialog
+
+        self.app.push_screen(NewSearchDialog())
+
+    @explained
+    async def action_rename(self) -> None:
+        catalog._require_idle(self._path(), "renamed")
+        self.app.push_screen(RenameDialog(self._path(), self))
+
+    @explained
+    async def action_delete(self) -> None:
+        catalog._require_idle(path := self._path(), "deleted")
+
+        async def delete() -> None:
+            catalog.delete(path)
+            await self.reload()
+
+        question = "Its prompts, replies and kernels are deleted with it. This cannot be undone."
+        self.app.push_screen(Confirm(f"Delete {path.stem}?", question, "delete", delete))
+
+
+class RenameDialog(Dialog):
+    verb = "rename"
+
+    def __init__(self, path: Path, home: HomeScreen) -> None:
+        super().__init__(f"Rename {path.stem}")
+        self._path = path
+        self._home = home
+
+    def fields(self) -> Iterable[Widget]:
+        yield text_field("New name", "name", self._path.stem)
+
+    async def accept(self) -> None:
+        catalog.rename(self._path, self.value("name"))
+        await self._home.reload()

@@ -1,0 +1,28 @@
+"""The lineage of a branch, as a list whose rows lead to the tree."""
+
+from kerneltui.records.session import Session
+from kerneltui.tui.lines import Line
+from kerneltui.tui.screens.sheet import Sheet
+from kerneltui.tui.views import lineage, status, table
+from kerneltui.tui.widgets.pane import ListPane
+
+
+class LineagePane(ListPane):
+    def __init__(self, session: Session, branch: str) -> None:
+        super().__init__(f"How {branch} came to be")
+        self._steps = lineage.steps(session, branch)
+        self.keys = [step.id for step in session.lineage(branch)]
+        self.cursor = len(self.keys) - 1
+
+    def titles(self, width: int) -> list[Line]:
+        return [table.header(lineage.COLUMNS, width)]
+
+    def row(self, index: int, width: int) -> Line:
+        return table.row(lineage.COLUMNS, self._steps[index], width)
+
+    def footing(self) -> Line:
+        return status.key_hints({"enter": "go to the branch", "esc": "close"})
+
+
+def lineage_sheet(session: Session, branch: str) -> Sheet:
+    return Sheet(LineagePane(session, branch), 150)

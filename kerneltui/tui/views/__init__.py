@@ -1,0 +1,1 @@
+"""What the screens say: pure functions from records to lines."""

@@ -1,0 +1,79 @@
+"""The best of each round as columns, with the baselines as lines behind them."""
+
+from typing import NamedTuple
+
+from kerneltui.records.session import Session
+from kerneltui.tui.lines import Line, Span, join, measure
+from kerneltui.tui.views import figures
+
+AXIS = 7
+
+
+class Mark(NamedTuple):
+    name: str
+    speedup: float
+    line: str
+    tone: str
+
+
+class Chart(NamedTuple):
+    best: list[float]  # the highest speedup of each round; 0 where nothing was correct
+    rounds: int
+    marks: list[Mark]
+
+
+def of(session: Session) -> Chart:
+    best = []
+    for round_ in session.rounds:
+        branches = map(session.branches.__getitem__, round_.branches)
+        best.append(max((branch.speedup or 0.0 for branch in branches if not branch.pruned), default=0.0))
+    marks = [Mark("eager", 1.0, "─", "muted")]
+    if (baseline := session.baseline) and session.compiled and session.compiled.time_ms:
+        marks.append(Mark("compile", baseline.eager_ms / session.compiled.time_ms, "┄", "info"))
+    if baseline and baseline.limit_ms:
+        marks.append(Mark("limit", baseline.eager_ms / baseline.limit_ms, "═", "operator"))
+    return Chart(best, max(len(best), 1 if session.state == "done" else session.config.rounds), marks)
+
+
+def legend(chart: Chart, width: int) -> Line:
+    full = join(([(f"{mark.line} {mark.name} {mark.speedup:.0%}", mark.tone)] for mark in chart.marks), "  ")
+    short = join(([(f"{mark.line} {mark.name}", mark.tone)] for mark in chart.marks), " ")
+    return full if measure(full) <= width else short
+
+
+def describe(chart: Chart, width: int, height: int) -> list[Line]:
+    best, rows, room = chart.best, max(1, height - 1), max(1, width - AXIS)
+    top = max(*best, *(mark.speedup for mark in chart.marks if mark.name != "limit"), 1.0)
+    top = max(top, *(mark.speedup for mark in chart.marks if mark.speedup < 2.5 * top))  # a far limit would flatten all
+    levels = {min(rows - 1, int(m.speedup / top * rows)): m for m in reversed(chart.marks) if m.speedup <= top}
+    step = max(1, min(9, room // chart.rounds))
+    shown = range(max(0, len(best) - room // step), len(best))
+    tones = ["best" if best[number] > max(best[:number], default=0) else "muted" for number in shown]
+    lines = []
+    for row in reversed(range(rows)):
+        mark = levels.get(row)
+        behind = (mark.line, mark.tone) if mark else (" ", "")
+        line = [(f"{figures.percent(mark.speedup) if mark else '':>{AXIS - 1}} ", behind[1])]
+        for number, tone in zip(shown, tones, strict=True):
+            line += _cell(best[number], top, row, rows, step, tone, behind)
+        lines.append([*line, (behind[0] * (room - step * len(shown)), behind[1])])
+    every = -(-(len(str(chart.rounds)) + 1) // step)
+    gap = " " * (step - _thickness(step))
+    numbers = (
+        (gap + str(n).center(_thickness(step))).ljust(every * step) for n in range(shown.start, chart.rounds, every)
+    )
+    return [*lines, [("round ".rjust(AXIS) + "".join(numbers)[:room], "muted")]]
+
+
+def _thickness(step: int) -> int:
+    return max(1, step - 1 - (step > 6))
+
+
+def _cell(value: float, top: float, row: int, rows: int, step: int, tone: str, behind: Span) -> Line:
+    thickness = _thickness(step)
+    gap = (behind[0] * (step - thickness), behind[1])
+    foot, block = (figures.block(value / top, r, rows) if value else " " for r in (0, row))
+    caption = figures.percent(value).center(thickness)
+    if value and len(caption) == thickness and row == (foot != "█"):  # in the column's foot, or above a low one
+        return [gap, (caption, f"{tone} {'match' if foot == '█' else 'bold'}")]
+    return [(behind[0] * step, behind[1])] if block == " " else [gap, (block * thickness, tone)]

@@ -1,0 +1,179 @@
+"""What the judge found: of a branch, of an idea's branches, or of the problem itself."""
+
+from kerneltui.records.problem import TensorInfo
+from kerneltui.records.session import Branch, Idea, Session
+from kerneltui.records.verdict import Check, KernelInfo, Timing, Verdict
+from kerneltui.tui.lines import Line, fit, flow, join, paragraphs, spread, wrap
+from kerneltui.tui.views import figures, nodes
+
+STATUS = {"passed": ("✓", "good"), "failed": ("✗", "bad"), "warned": ("!", "warn"), "skipped": ("–", "muted")}
+WAITING = {
+    "writing": "Its model is writing it.",
+    "building": "It is with the compiler.",
+    "judging": "It is built, and waits for its checks and timing.",
+    "cancelled": "It was cancelled before it was judged.",
+}
+
+
+def describe(session: Session, node_id: str, width: int, height: int) -> list[Line]:
+    """The fullest account that fits; when none does, the compact one, which scrolls."""
+    node = session.node(node_id)
+    for roomy in (True, False):
+        if isinstance(node, Branch):
+            sections = _branch(session, node, width, roomy)
+        else:
+            sections = _idea(session, node, width) if node else _problem(session, width)
+        sections = [section for section in sections if section]
+        spaced = [line for section in sections for line in [[], *section]][1:]
+        if len(spaced) <= height:
+            return spaced
+    return [line for section in sections for line in section]
+
+
+def _branch(session: Session, branch: Branch, width: int, roomy: bool) -> list[list[Line]]:
+    verdict = branch.verdict
+    if verdict is None:
+        head = [nodes.glyph(session, branch), (" ", ""), *nodes.result(session, branch)]
+        story = paragraphs(WAITING[branch.stage], width, "muted") if session.state == "running" else []
+        return [[head, *story], _kernels(branch.build.kernels if branch.build else (), width)]
+    timing = verdict.timing if verdict.outcome == "correct" else None
+    return [
+        _summary(verdict, width),
+        _race(session, width, branch, timing) + _timing_notes(session, branch, verdict, width) if timing else [],
+        _check_table(verdict.checks, width) if roomy else flow(map(_chip, verdict.checks), width),
+        _kernels(verdict.kernels or (branch.build.kernels if branch.build else ()), width),
+        _kernelbench(verdict, width),
+        [spread([(name, "muted")], [(value, "")], width) for name, value in (branch.counters or {}).items()],
+    ]
+
+
+def _summary(verdict: Verdict, width: int) -> list[Line]:
+    mark, tone, words = nodes.OUTCOMES[verdict.outcome]
+    parts: list[Line] = [
+        [(f"{mark} {words}", f"{tone} bold")],
+        [(verdict.grade or "", "")],
+        [("error ", "muted"), (figures.error(verdict.error), "")] if verdict.error is not None else [],
+        [("re-timed", "muted")] if verdict.confirmed else [],
+    ]
+    lines = flow(parts, width, " · ") + paragraphs(verdict.reason, width)
+    if mismatch := next((check.mismatch for check in verdict.checks if check.mismatch), None):
+        where = [(f"output {mismatch.output} at ", "muted"), (str(list(mismatch.index)), "")]
+        lines += flow([where, _fact("expected", mismatch.expected), _fact("got", mismatch.got, "bad")], width)
+    for warning in (*verdict.warnings, verdict.timing.disturbed if verdict.timing else ""):
+        lines += wrap([("! ", "warn"), (warning, "warn")], width, 2) if warning else []
+    return lines
+
+
+def _fact(name: str, value: str, tone: str = "") -> Line:
+    return [(f"{name} ", "muted"), (value, tone)]
+
+
+def _race(session: Session, width: int, branch: Branch | None = None, timing: Timing | None = None) -> list[Line]:
+    """Bars of speed for the branch and its baselines."""
+    baseline, compiled = session.baseline, session.compiled
+    eager = timing.reference_ms if timing else baseline.eager_ms if baseline else 0.0
+    runners = [
+        (branch.id, timing.time_ms, "best" if branch.id == session.best else "good") if branch and timing else None,
+        ("eager", eager, "muted"),
+        ("compile", compiled.time_ms, "info") if compiled and compiled.time_ms else None,
+        ("limit", baseline.limit_ms, "operator") if baseline else None,
+    ]
+    timed = [runner for runner in runners if runner and runner[1] > 0]
+    fastest = min((ms for _, ms, _ in timed), default=0.0)
+    return [
+        [
+            *fit([(name, tone)], 8),
+            *figures.meter(fastest / ms, max(0, width - 24), tone, " "),
+            (f"{figures.millis(ms):>9}", ""),
+            (f"{figures.percent(eager / ms):>7}", tone),
+        ]
+        for name, ms, tone in timed
+    ]
+
+
+def _timing_notes(session: Session, branch: Branch, verdict: Verdict, width: int) -> list[Line]:
+    parts = []
+    if timing := verdict.timing:
+        parts.append(_fact("95% interval", f"{timing.speedup_low:.1%}–{timing.speedup_high:.1%}"))
+    if ratio := nodes.gain_over(session, branch, branch.parent):
+        parts.append([*figures.gain(ratio), (f" over {branch.parent}", "muted")])
+    shares = {
+        "of the limit": verdict.limit_share,
+        "of PyTorch at this precision": verdict.loose_speedup,
+        "in its own kernels": verdict.own_share if (verdict.own_share or 1) < 0.995 else None,
+    }
+    parts += [[(figures.percent(share), ""), (f" {words}", "muted")] for words, share in shares.items() if share]
+    parts += [_fact(also.shape, f"{figures.millis(also.time_ms)} {also.speedup:.0%}") for also in verdict.also]
+    return flow(parts, width, " · ")
+
+
+def _chip(check: Check) -> Line:
+    mark, tone = STATUS[check.status]
+    return [(f"{mark} ", tone), (check.name, "" if check.status == "passed" else tone)]
+
+
+def _check_table(checks: tuple[Check, ...], width: int) -> list[Line]:
+    lines = []
+    for check in checks:
+        figures_ = [(figures.error(check.error), "bad" if check.status == "failed" else "")]
+        if check.error is not None and check.allowed is not None:
+            figures_.append(
+                (f" {'≤' if check.error <= check.allowed else '>'} {figures.error(check.allowed)}", "muted")
+            )
+        lines.append(spread(_chip(check), figures_, width))
+        if check.detail and check.status in ("warned", "skipped"):  # a failure's detail is the verdict's reason
+            lines += wrap([("  ", ""), (check.detail, "muted")], width, 2)
+    return lines
+
+
+def _kernels(kernels: tuple[KernelInfo, ...], width: int) -> list[Line]:
+    lines = []
+    for kernel in kernels:
+        time = [(figures.millis(kernel.time_ms), "")] if kernel.time_ms else []
+        lines.append(spread([(kernel.name, "info" if kernel.own else "muted")], time, width))
+        spills = [(f"{kernel.spill_bytes} B spilled", "warn")] if kernel.spill_bytes else [("no spills", "muted")]
+        facts = [
+            [(f"{kernel.registers} regs", "muted")] if kernel.registers is not None else [],
+            spills if kernel.spill_bytes is not None else [],
+            [(f"{kernel.occupancy:.0%} occupancy", "muted")] if kernel.occupancy is not None else [],
+            [(f"{kernel.shared_bytes / 1024:.3g} KiB shared", "muted")] if kernel.shared_bytes else [],
+        ]
+        lines += [[("  ", ""), *line] for line in flow(facts, width - 2, " · ")]
+    return lines
+
+
+def _kernelbench(verdict: Verdict, width: int) -> list[Line]:
+    tests = {"1e-4": verdict.kernelbench_1e4, "1e-2": verdict.kernelbench_1e2}
+    marks = [
+        [STATUS["passed" if passed else "failed"], (f" {name}", "")]
+        for name, passed in tests.items()
+        if passed is not None
+    ]
+    return flow([[("KernelBench's test", "muted")], *marks], width) if marks else []
+
+
+def _idea(session: Session, idea: Idea, width: int) -> list[list[Line]]:
+    branches = [session.branches[branch] for branch in idea.branches]
+    rows = [
+        spread([nodes.glyph(session, b), (" ", ""), *nodes.label(session, b)], nodes.result(session, b), width)
+        for b in branches
+    ]
+    best = nodes.best_of(session, idea.branches)
+    race = _race(session, width, best, best.verdict.timing) if best and best.verdict else []
+    return [rows or [[("No branch yet.", "muted")]], race]
+
+
+def _problem(session: Session, width: int) -> list[list[Line]]:
+    baseline = session.baseline
+    if baseline is None:
+        return [paragraphs("PyTorch has not been measured yet.", width, "muted")]
+    rule = [_fact("must reach", baseline.grade), _fact("PyTorch's error", figures.error(baseline.reference_error))]
+    groups = {"in": baseline.inputs, "out": baseline.outputs, "weight": baseline.weights}
+    tensors = [spread(_fact(f"{role:<3}", t.name), _shape(t), width) for role, group in groups.items() for t in group]
+    notes = [line for note in baseline.notes for line in wrap([("! ", "warn"), (note, "")], width, 2)]
+    about = join([[(baseline.device.name, "muted")], [(baseline.device.software, "muted")]])
+    return [flow(rule, width, " · "), _race(session, width), tensors, notes, wrap(about, width)]
+
+
+def _shape(tensor: TensorInfo) -> Line:
+    return [("×".join(map(str, tensor.shape or ())), ""), (f" {tensor.dtype}", "muted")]

@@ -1,0 +1,90 @@
+"""One idea or branch in a few words. Every state has its own glyph, so none depends on colour."""
+
+from kerneltui.records.session import Branch, Idea, Session
+from kerneltui.records.verdict import Outcome
+from kerneltui.tui.lines import Line, Span, toned
+from kerneltui.tui.views import figures
+
+OUTCOMES: dict[Outcome, tuple[str, str, str]] = {  # glyph, tone, words
+    "correct": ("✓", "good", "correct"),
+    "wrong": ("✗", "bad", "wrong"),
+    "rejected": ("⊘", "bad", "rejected"),
+    "build_failed": ("!", "warn", "build failed"),
+    "crashed": ("↯", "bad", "crashed"),
+    "timeout": ("∞", "warn", "timed out"),
+}
+STAGES = {"writing": "○", "building": "◔", "judging": "◕", "cancelled": "–"}
+VERDICT_FILTERS = ("", "correct", "failed", "pending", "pruned")
+
+
+def glyph(session: Session, node: Idea | Branch) -> Span:
+    if node.pruned:
+        return "✂", "faint"
+    if isinstance(node, Idea):
+        return ("✎", "operator") if node.origin == "operator" else ("◆", "info")
+    if node.id == session.best:
+        return "★", "best bold"
+    if node.verdict:
+        return OUTCOMES[node.verdict.outcome][:2]
+    return STAGES[node.stage], "faint" if node.cancelled else "warn"
+
+
+def result(session: Session, branch: Branch) -> Line:
+    """Its percentage of PyTorch, or else how it failed or how far it is."""
+    if (speedup := branch.speedup) is not None:
+        tone = "best bold" if branch.id == session.best else "good" if speedup >= 1 else ""
+        return [(figures.percent(speedup), tone)]
+    if branch.verdict:
+        _, tone, words = OUTCOMES[branch.verdict.outcome]
+        return [(words, tone)]
+    if branch.cancelled:
+        return [("cancelled", "faint")]
+    return [(f"{branch.stage}…", "warn")] if session.state == "running" else [(f"awaits {branch.stage}", "muted")]
+
+
+def label(session: Session, node: Idea | Branch, on_best_line: bool = False) -> Line:
+    """What follows the glyph."""
+    weight = "bold" if on_best_line else ""
+    if isinstance(node, Idea):
+        line = [(node.title, f"{'operator' if node.origin == 'operator' else ''} {weight}")]
+    else:
+        line = [(node.id, "best bold" if on_best_line else "")]
+        line += [(" ▲", "operator bold")] if node.promoted else []
+        line += [(f" {node.kind}", "info")] if node.kind in ("repair", "tune", "seed") else []
+        line += [(f" {node.model}", "operator" if node.model == "operator" else "muted")]
+        line += [(f" = {node.same_as}", "muted")] if node.same_as else []
+    return toned(line, "faint strike" if node.id in session.cuts else "faint") if node.pruned else line
+
+
+def best_of(session: Session, branches: list[str]) -> Branch | None:
+    timed = (branch for branch in map(session.branches.__getitem__, branches) if branch.speedup)
+    return max(timed, key=lambda branch: branch.speedup or 0, default=None)
+
+
+def gain_over(session: Session, branch: Branch, other: str | None) -> float | None:
+    before = session.branches[other].speedup if other else None
+    return branch.speedup / before if branch.speedup and before else None
+
+
+def matches(session: Session, node_id: str, words: list[str], verdict: str) -> bool:
+    """The tree's filter: a class of verdict, and words that must all occur in the node or its idea."""
+    node = session.node(node_id)
+    if node is None or (verdict and verdict != _verdict_class(node)):
+        return False
+    if not words:
+        return True
+    idea = node if isinstance(node, Idea) else session.ideas[node.idea]
+    text = f"{node.id} {node.model} {idea.title} {idea.category} {idea.origin}"
+    if isinstance(node, Branch):
+        text += f" {node.kind} "
+        text += f"{OUTCOMES[node.verdict.outcome][2]} {node.verdict.reason}" if node.verdict else node.stage
+    text = text.lower()
+    return all(word in text for word in words)
+
+
+def _verdict_class(node: Idea | Branch) -> str:
+    if node.pruned:
+        return "pruned"
+    if isinstance(node, Idea) or node.stage == "cancelled":
+        return ""
+    return "pending" if not node.verdict else "correct" if node.verdict.outcome == "correct" else "failed"

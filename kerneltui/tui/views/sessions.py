@@ -1,0 +1,72 @@
+"""A session in one row of the home screen, and the little that its preview needs."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from kerneltui.records.session import Session
+from kerneltui.tui.lines import Line, paragraphs, plain
+from kerneltui.tui.views import chart, figures, lineage, nodes, status, table
+from kerneltui.tui.views.chart import Chart
+from kerneltui.tui.views.table import Column
+
+COLUMNS = (
+    Column("name", 18, stretch=True), Column("state", 9), Column("problem", 15, optional=4),
+    Column("device", 16, optional=1), Column("models", 18, optional=6), Column("rounds", 6, right=True),
+    Column("branches", 8, right=True, optional=3), Column("best", 6, right=True),
+    Column("tokens", 6, right=True, optional=5), Column("cost", 7, right=True, optional=2),
+    Column("changed", 8, right=True),
+)  # fmt: skip
+
+
+@dataclass
+class Summary:
+    path: Path
+    cells: list[Line] = field(default_factory=list)  # all but the name and the age
+    changed: float | None = None  # None for a shipped session
+    steps: list[list[Line]] = field(default_factory=list)
+    chart: Chart | None = None
+    problem: str = ""  # why the file cannot be read
+
+
+def summarize(path: Path, session: Session, shipped: bool) -> Summary:
+    usage, best = session.usage, session.branches.get(session.best or "")
+    cells = [
+        status.state(session),
+        [(session.problem.name, "")],
+        [(status.device(session), "")],
+        [(", ".join(spec.name for spec in session.config.models) or "the bank", "muted")],
+        [(str(session.finished_rounds), ""), (f"/{session.config.rounds}", "muted")],
+        [(str(len(session.branches)), "")],
+        nodes.result(session, best) if best else [],
+        [(figures.tokens(usage), "")] if usage.tokens else [],
+        [(figures.dollars(usage.cost_usd), "")] if usage.cost_usd else [],
+    ]
+    steps = lineage.steps(session, best.id) if best else []
+    return Summary(path, cells, None if shipped else session.updated, steps, chart.of(session))
+
+
+def row(summary: Summary, now: float, width: int) -> Line:
+    cells = summary.cells or [[("✗ damaged" if summary.problem else "", "bad")], *[[] for _ in COLUMNS[3:]]]
+    age = "" if not summary.cells else "shipped" if summary.changed is None else _age(now - summary.changed)
+    return table.row(COLUMNS, [[(summary.path.stem, "bold")], *cells, [(age, "muted")]], width)
+
+
+def _age(seconds: float) -> str:
+    for size, unit in ((86400, "d"), (3600, "h"), (60, "m")):
+        if seconds >= size:
+            return f"{seconds // size:.0f}{unit} ago"
+    return "now"
+
+
+def matches(summary: Summary, words: str) -> bool:
+    shipped = "shipped" if summary.cells and summary.changed is None else ""
+    text = " ".join([summary.path.stem, shipped, *map(plain, summary.cells[:4])]).lower()
+    return all(word in text for word in words.lower().split())
+
+
+def story(summary: Summary, width: int) -> list[Line]:
+    if summary.problem:
+        return paragraphs(summary.problem, width, "bad")
+    if not summary.steps:
+        return paragraphs("No branch is correct yet.", width, "muted")
+    return [table.header(lineage.COLUMNS, width), *(table.row(lineage.COLUMNS, step, width) for step in summary.steps)]

@@ -1,0 +1,191 @@
+"""The lines above and below the panes: where the search stands, and what it will do next."""
+
+import shlex
+from pathlib import Path
+
+from kerneltui import paths
+from kerneltui.records.session import Session
+from kerneltui.search.plan import Plan
+from kerneltui.search.private import is_own
+from kerneltui.store.catalog import is_shipped
+from kerneltui.tui.keys import Keymap
+from kerneltui.tui.lines import Line, clean, clip, flow, join, measure, spread, wrap
+from kerneltui.tui.views import figures, nodes
+
+STATES = {"running": ("●", "good"), "waiting": ("◐", "warn"), "stopped": ("■", "muted"), "done": ("✓", "info")}
+FOREIGN = "{name} was not made on this machine. Its problem file and kernels would run here, as you."
+
+
+def device(session: Session) -> str:
+    return session.baseline.device.name.removeprefix("NVIDIA ") if session.baseline else session.config.target
+
+
+def state(session: Session) -> Line:
+    mark, tone = STATES[session.state]
+    return [(f"{mark} {'paused' if session.paused and session.state == 'waiting' else session.state}", f"{tone} bold")]
+
+
+def header(name: str, session: Session, reviewing: bool, width: int) -> list[Line]:
+    baseline = session.baseline
+    title = [(name, "bold")] + ([] if session.problem.name in name else [(f" {session.problem.name}", "muted")])
+    place = join([title, clip([(device(session), "")], 26), [(baseline.grade, "")] if baseline else []])
+    mode = [("◀ review", "operator bold")] if reviewing else state(session)
+    progress, best, spent = _progress(session), _best(session), _spent(session)
+    left, right = join([place, progress, best]), join([spent, mode])
+    if measure(left) + measure(right) + 2 <= width:
+        return [spread(left, right, width)]
+    return [spread(place, join([progress, mode]), width), spread(best, spent, width)]
+
+
+def _progress(session: Session) -> Line:
+    if not session.rounds:
+        return [(figures.plural(session.config.rounds, "round"), "muted")]
+    if session.state == "done":
+        return [(figures.plural(len(session.rounds), "round"), "")]
+    now = session.rounds[-1]
+    line = [(f"round {now.number}", ""), (f" ({now.number + 1} of {session.config.rounds})", "muted")]
+    stages = [session.branches[branch].stage for branch in now.branches]
+    if now.finished is None and stages:
+        done = sum(stage in ("judged", "cancelled") for stage in stages)
+        line += [(" ", ""), *figures.meter(done / len(stages), 6, "good"), (f" {done}/{len(stages)}", "muted")]
+    return line
+
+
+def _best(session: Session) -> Line:
+    best = session.branches.get(session.best or "")
+    if not best or not best.verdict or not best.verdict.timing:
+        return [("no correct kernel yet", "muted")]
+    timing, share = best.verdict.timing, best.verdict.limit_share
+    details = figures.millis(timing.time_ms) + (f", {figures.percent(share)} of limit" if share else "")
+    line = [("best ", "muted"), (figures.percent(timing.speedup), "best bold"), (f" ({details})", "muted")]
+    if ratio := nodes.gain_over(session, best, session.seed):
+        line += [(" ", ""), *figures.gain(ratio), (" over yours", "muted")]
+    return line
+
+
+def _spent(session: Session) -> Line:
+    config, usage = session.config, session.usage
+    parts = []
+    if usage.tokens or config.max_tokens:
+        cap = f"/{figures.count(config.max_tokens)}" if config.max_tokens else ""
+        parts.append([(figures.tokens(usage), ""), (f"{cap} tok", "muted")])
+    if usage.cost_usd is not None or config.max_usd:
+        cap = f"/${config.max_usd:g}" if config.max_usd else ""
+        parts.append([(figures.dollars(usage.cost_usd or 0), ""), (cap, "muted")])
+    if config.max_minutes:
+        parts.append([(f"{session.running_seconds / 60:.0f}", ""), (f"/{config.max_minutes:g} min", "muted")])
+    return join(parts, " ")
+
+
+def notices(session: Session, width: int) -> list[Line]:
+    """What a newcomer must know to read the figures rightly."""
+    parts = []
+    if not session.config.models:
+        parts.append(
+            [("No model:", "warn bold"), (" ideas and kernels come from the bank, built and timed live.", "warn")]
+        )
+    if session.target_reason:
+        parts.append([(f"Target {session.config.target}: ", ""), (session.target_reason.rstrip(".") + ".", "muted")])
+    if session.baseline and session.baseline.sizes:
+        smaller = session.config.target == "cpu" and session.baseline.sizes.keys() - session.problem.sizes.keys()
+        sizes = ", ".join(f"{name}={value}" for name, value in session.baseline.sizes.items())
+        parts.append([("Smaller sizes on cpu: " if smaller else "Sizes: ", ""), (sizes, "muted")])
+    return flow((clip(part, 2 * width - 20) for part in parts), width)
+
+
+def outlook(session: Session, plan: Plan | None, keymap: Keymap, now: float, writable: bool, width: int) -> list[Line]:
+    """The gate, or why the search is not running."""
+    reason = [(session.pause_reason, "bad")] if session.pause_reason else [(session.reason, "")]
+    if gate := session.gate:
+        return _gate(session, plan, keymap, gate.deadline and gate.deadline - now, width)
+    if session.stop_requested and session.state in ("running", "waiting"):
+        parts = [[("Stopping…", "warn bold")]]
+    elif session.state == "running":
+        pausing = [("Pausing when the work under way is done", "warn")] if session.paused else []
+        parts = [pausing, [(session.reason, "muted")] if not session.rounds else []]
+    elif not writable:
+        parts = [state(session), reason, [("read-only", "muted")]]
+    elif session.state == "done":
+        parts = [state(session), reason, hints(keymap, add_round="add a round")]
+    else:
+        parts = [state(session), [] if session.reason == "paused" else reason, hints(keymap, go="continue")]
+    return flow(parts, width)[:4]
+
+
+def _gate(session: Session, plan: Plan | None, keymap: Keymap, left: float | None, width: int) -> list[Line]:
+    gate = session.gate
+    if gate and gate.kind == "ideas":
+        keys = hints(keymap, go="write them", edit="edit", prune="drop")
+        return flow([[("◐ The ideas are held.", "warn bold")], [("No code is paid for yet.", "")], keys], width)
+    number = len(session.rounds)
+    if left is None or session.paused:
+        when = [(f"◐ Round {number} waits for you", "warn bold")]
+    elif gate and gate.held:
+        when = [
+            (f"◐ Round {number} is held", "warn bold"),
+            (f" until {figures.clock(left)} pass without a key", "muted"),
+        ]
+    else:
+        when = [(f"◐ Round {number} in {figures.clock(left)}", "warn bold"), (" (any key holds it)", "muted")]
+    lines = flow([when, hints(keymap, go="start now", plan="change")], width)
+    return lines + (wrap(plan_summary(session, plan), width)[:2] if plan else [])
+
+
+def plan_summary(session: Session, plan: Plan) -> Line:
+    seeds = [[(seed, ""), (" ", ""), *nodes.result(session, session.branches[seed])] for seed in plan.seeds]
+    cost = [f"{figures.count(plan.estimated_tokens)} tok" if plan.estimated_tokens else ""]
+    cost += [figures.dollars(plan.estimated_usd) if plan.estimated_usd else ""]
+    return join([
+        [("seeds ", "muted"), *join(seeds, ", ")] if seeds else [],
+        [(f"{figures.plural(plan.ideas, 'idea')}, {figures.plural(plan.branches, 'branch')}", "")],
+        [(figures.plural(len(plan.hints), "hint"), "operator")] if plan.hints else [],
+        [("about ", "muted"), (" ".join(cost).strip(), "")] if any(cost) else [],
+    ])  # fmt: skip
+
+
+def review(past: Session, live: Session, keymap: Keymap, width: int) -> list[Line]:
+    when = f"◀ Round {max(0, len(past.rounds) - 1)}, {figures.clock(past.updated - past.created)} into the search"
+    behind = f"{figures.plural(len(live.branches) - len(past.branches), 'branch')} still to come"
+    keys = hints(keymap, earlier="earlier", later="later", back="now")
+    return flow([[(when, "operator bold")], [(behind, "muted")], keys], width)
+
+
+def hints(keymap: Keymap, **labels: str) -> Line:
+    return key_hints({keymap[action]: label for action, label in labels.items()})
+
+
+def key_hints(labels: dict[str, str]) -> Line:
+    return join(([(key, "info bold"), (f" {label}", "muted")] for key, label in labels.items()), "  ")
+
+
+def key_bar(keymap: Keymap, labels: dict[str, str], last: dict[str, str], width: int) -> Line:
+    """As many of the keys as fit beside the ones that always show."""
+    right = hints(keymap, **last)
+    shown = dict(labels)
+    while shown and measure(hints(keymap, **shown)) + measure(right) + 2 > width:
+        shown.popitem()
+    return spread(hints(keymap, **shown), right, width)
+
+
+def trusted(path: Path, session: Session) -> bool:
+    return is_own(session.id) or is_shipped(path)
+
+
+def foreign_code(path: Path, session: Session) -> str:
+    """The warning before an engine starts on someone else's session."""
+    warning = FOREIGN.format(name=path.stem)
+    uses = {f"{spec.base_url} with the key in ${spec.key_env}" for spec in session.config.models if spec.base_url}
+    return f"{warning} It calls {' and '.join(sorted(uses))}." if uses else warning
+
+
+def farewell(path: Path, session: Session) -> str:
+    """What the terminal says once the screen has closed."""
+    name = shlex.quote(clean(path.stem if path.parent.resolve() == paths.home().resolve() else str(path)))
+    if session.state not in ("running", "waiting") or session.stop_requested:
+        now = "stopping" if session.stop_requested else session.state
+        return f"The search is {now}. Review it: kerneltui attach {name}"
+    waits = session.paused or (session.gate and session.gate.deadline is None)
+    lines = ["Detached. The search waits for you." if waits else "Detached. The search goes on."]
+    lines += [f"  return:    kerneltui attach {name}"]
+    lines += [f"  continue:  kerneltui steer {name} continue"] if waits else []
+    return "\n".join([*lines, f"  stop:      kerneltui steer {name} stop"])

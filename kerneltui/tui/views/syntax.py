@@ -1,0 +1,78 @@
+"""Pygments highlighting that lexes only the part of a file that is on screen."""
+
+import re
+from bisect import bisect_right
+from collections.abc import Iterator
+from functools import cache
+
+from pygments.lexer import Lexer
+from pygments.token import Comment, Keyword, Name, Number, Operator, String, _TokenType
+
+from kerneltui.tui.lines import Line
+
+LEXERS = {"cuda": "cuda", "cu": "cuda", "cpp": "cuda", "c++": "cuda", "python": "python", "py": "python"}
+LEXERS |= {"json": "json", "ptx": "ptx", "asm": "gas"}
+TONES = {
+    Comment.Preproc: "warn", Comment.PreprocFile: "good", Comment: "muted", Keyword.Type: "good", Keyword: "operator",
+    Operator.Word: "operator", String: "best", Number: "warn", Name.Function: "info bold", Name.Class: "info bold",
+    Name.Builtin: "info", Name.Decorator: "warn", Name.Tag: "info", Name.Label: "info",
+}  # fmt: skip
+# Pygments' CUDA lexer takes these for plain names.
+_TYPES = re.compile(r"(__)?(half2?|nv_bfloat162?|nv_fp8\w*|m(128|256|512)\w?|mmask\d+)|\w+_t|CUtensorMap")
+_INTRINSICS = re.compile(r"__\w+|_mm\d*_\w+|atomic[A-Z]\w+|make_[a-z]+\d|cuda[A-Z]\w+")
+_LONG_TOKENS = re.compile(r'/\*.*?\*/|""".*?"""|\\\n', re.DOTALL)
+CHUNK = 24
+LONGEST = 500  # the lexers' patterns take quadratic time on a very long line
+
+
+@cache
+def _lexer(language: str) -> Lexer:
+    from pygments.lexers import get_lexer_by_name
+
+    return get_lexer_by_name(LEXERS[language])
+
+
+@cache
+def _tone(token: _TokenType | None) -> str:
+    return "" if token is None else TONES.get(token) or _tone(token.parent)
+
+
+class Code:
+    """Clean lines in one language, cut into chunks that never split a comment or a long string."""
+
+    def __init__(self, lines: list[str], language: str) -> None:
+        self.lines = lines
+        self._language = language
+        self._starts = list(self._chunk_starts()) if language in LEXERS else []
+        self._lexed: dict[int, list[Line]] = {}
+
+    def line(self, index: int) -> Line:
+        if not self._starts or len(self.lines[index]) > LONGEST:
+            return [(self.lines[index], "")]
+        chunk = bisect_right(self._starts, index) - 1
+        if chunk not in self._lexed:
+            end = self._starts[chunk + 1] if chunk + 1 < len(self._starts) else None
+            self._lexed[chunk] = self._lex(self.lines[self._starts[chunk] : end])
+        return self._lexed[chunk][index - self._starts[chunk]]
+
+    def _chunk_starts(self) -> Iterator[int]:
+        text = "\n".join(self.lines)
+        continued: set[int] = set()
+        line = position = 0
+        for token in _LONG_TOKENS.finditer(text):
+            line += text.count("\n", position, token.start())
+            position = token.start()
+            continued.update(range(line + 1, line + 1 + token[0].count("\n")))
+        return (start for start in range(0, len(self.lines), CHUNK) if start not in continued)
+
+    def _lex(self, lines: list[str]) -> list[Line]:
+        text = "".join(f"{line if len(line) <= LONGEST else ''}\n" for line in lines)
+        lexed: list[Line] = [[]]
+        for _, token, value in _lexer(self._language).get_tokens_unprocessed(text):
+            tone = _tone(token)
+            if token is Name and LEXERS[self._language] == "cuda":
+                tone = "good" if _TYPES.fullmatch(value) else "info" if _INTRINSICS.fullmatch(value) else ""
+            first, *rest = value.split("\n")
+            lexed[-1].append((first, tone))
+            lexed += [[(part, tone)] for part in rest]
+        return lexed

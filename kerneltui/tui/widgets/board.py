@@ -1,0 +1,113 @@
+"""The six panes of a session, and how they follow the tree's cursor."""
+
+from textual.app import ComposeResult
+from textual.widget import Widget
+
+from kerneltui.records import events as ev
+from kerneltui.records.events import Entry
+from kerneltui.records.session import Branch, Idea
+from kerneltui.tui.feed import Feed
+from kerneltui.tui.lines import Line, paragraphs
+from kerneltui.tui.views import chart, checks, devices, ideas, layout
+from kerneltui.tui.widgets.ideas import IdeasPane
+from kerneltui.tui.widgets.pane import ListPane, Pane, TextPane
+from kerneltui.tui.widgets.source import SourcePane
+from kerneltui.tui.widgets.tree import TreePane
+
+_CHARTED = ev.BranchJudged | ev.RoundStarted | ev.Measured | ev.CompileTimed | ev.StateChanged | ev.Command
+
+
+class Board(Widget):
+    def __init__(self, feed: Feed) -> None:
+        super().__init__()
+        self.feed = feed
+        self.search = TreePane(feed.session, 1)
+        self.source = SourcePane(feed, 2)
+        self.checks = TextPane("Correctness", self._checks, "checks", 3)
+        self.ideas = IdeasPane(feed.session, 4)
+        self.devices = TextPane("GPU" if feed.session.config.target == "cuda" else "CPU", self._devices, "devices", 5)
+        self.chart = TextPane("Best by round", lambda w, h: chart.describe(self._chart, w, h), "chart", 6)
+        self.chart.foot = lambda width: chart.legend(self._chart, width)
+        self.panes: list[Pane] = [self.search, self.source, self.checks, self.ideas, self.devices, self.chart]
+        self.active: Pane = self.search
+        self.zoomed = False
+        self._shown: object = None
+        self._chart = chart.Chart([], 1, [])
+
+    def compose(self) -> ComposeResult:
+        return self.panes
+
+    @property
+    def node(self) -> Idea | Branch | None:
+        return self.feed.session.node(self.search.node_id)
+
+    def update(self, entries: list[Entry] | None = None) -> None:
+        """Follow these events; with none, draw everything again."""
+        self.search.update(self.feed.session)
+        self.ideas.update(self.feed.session)
+        self._follow_cursor()
+        if entries is None or any(isinstance(entry.event, _CHARTED) for entry in entries):
+            self._chart = chart.of(self.feed.session)
+            self.chart.redraw()
+        if entries is None:
+            self.update_devices()
+
+    def update_devices(self) -> None:
+        readings = self.feed.readings
+        if len(readings) == 1:
+            last = next(iter(readings.values()))[-1]
+            self.devices.title = f"{last.device} {last.name.removeprefix('NVIDIA ')}".strip()
+        elif readings:
+            self.devices.title = f"{len(readings)} devices"
+        self.arrange_panes()
+        self.devices.redraw()
+
+    def _follow_cursor(self) -> None:
+        session, node = self.feed.session, self.node
+        if isinstance(node, Branch):
+            request = session.requests.get(node.request or "")
+            state: object = (node.source, node.build, node.verdict, request and (request.asked, request.answered))
+        else:
+            state = (node.title, node.rationale) if node else (len(session.notes), session.reason, session.baseline)
+        if (shown := (id(session), self.search.node_id, state)) != self._shown:
+            self._shown = shown
+            self.source.show(self.search.node_id)
+        self.ideas.current = node.idea if isinstance(node, Branch) else node.id if node else None
+        self.ideas.redraw()
+        self.checks.redraw()
+
+    def _checks(self, width: int, height: int) -> list[Line]:
+        return checks.describe(self.feed.session, self.search.node_id, width, height)
+
+    def _devices(self, width: int, height: int) -> list[Line]:
+        readings = {device: list(samples) for device, samples in sorted(self.feed.readings.items())}
+        return devices.describe(readings, width, height) or paragraphs("No reading yet.", width, "muted")
+
+    def activate(self, pane: Pane) -> None:
+        self.active = pane
+        self.arrange_panes()
+        self.screen.set_focus(pane, scroll_visible=False)
+
+    def arrange_panes(self) -> None:
+        boxes = layout.arrange(*self.size, str(self.active.id), self.zoomed, len(self.feed.readings))
+        for pane in self.panes:
+            pane.display = pane.id in boxes
+            if box := boxes.get(str(pane.id)):
+                pane.styles.offset, pane.styles.width, pane.styles.height = (box.x, box.y), box.width, box.height
+
+    def on_resize(self) -> None:
+        self.arrange_panes()
+
+    def on_descendant_focus(self) -> None:
+        if isinstance(pane := self.screen.focused, Pane) and pane is not self.active:
+            self.activate(pane)
+
+    def on_list_pane_moved(self, message: ListPane.Moved) -> None:
+        if message.pane is self.search:
+            self.checks.top = 0
+            self._follow_cursor()
+        elif self.feed.session.node(node := (message.pane.key or "").removeprefix(ideas.PROMOTION)):
+            self.search.reveal(node)
+
+    def on_list_pane_chosen(self, message: ListPane.Chosen) -> None:
+        self.activate(self.source if message.pane is self.search else self.search)
