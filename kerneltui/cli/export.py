@@ -1,0 +1,44 @@
+"""kerneltui export"""
+
+from contextlib import AsyncExitStack
+from pathlib import Path
+from typing import Any
+
+import click
+
+from kerneltui.cli.options import complete_session
+
+
+@click.command("export")
+@click.argument("names", nargs=-1, required=True, metavar="NAME...", shell_complete=complete_session)
+@click.option("--as", "kind", required=True, type=click.Choice(["module", "kernelbench", "dataset", "report"]))
+@click.option("--out", required=True, type=click.Path(path_type=Path), help="A file; for a module, its parent folder.")
+@click.option(
+    "--branch", metavar="ID", help="A correct branch; for a dataset, the line that led to it. [default: best]"
+)
+@click.option(
+    "--only",
+    type=click.Choice(["all", "correct", "improving", "repairs"]),
+    default="all",
+    help="Which branches a dataset holds. [default: all]",
+)
+@click.option("--package", metavar="NAME", help="The name to import a module by. [default: the session's]")
+@click.option("--force", is_flag=True, help="Overwrite files that exist.")
+def command(names: tuple[str, ...], kind: str, **options: Any) -> None:
+    """Export a kernel, a dataset or a report.
+
+    A module is a package that needs only torch. A dataset may join several sessions.
+    """
+    import asyncio
+
+    from kerneltui.export.formats import export
+    from kerneltui.store.catalog import find_session
+    from kerneltui.store.file import SessionFile
+
+    async def write() -> str:
+        async with AsyncExitStack() as stack:
+            paths = dict.fromkeys(map(find_session, names))
+            files = [await stack.enter_async_context(await SessionFile.open(path, writable=False)) for path in paths]
+            return await export(kind, files, **options)
+
+    click.echo(asyncio.run(write()))

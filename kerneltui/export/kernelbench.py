@@ -1,0 +1,36 @@
+"""`--as kernelbench`: one file for KernelBench's evaluator."""
+
+import re
+
+from kerneltui.export.order import Order, Product, choose
+from kerneltui.export.package import CORE, runtime_files, shapes, source_files
+from kerneltui.export.pages import render
+from kerneltui.judge.sizes import describe
+
+
+async def make(order: Order) -> Product:
+    file = order.files[0]
+    result = await choose(file, await file.load(), order.branch)
+    notes = []
+    if sizes := describe(shapes(result)[0]):
+        notes.append(f"The kernel was verified with {sizes}: give the evaluator a problem file with these sizes")
+    if dtype := {"float16": "fp16", "bfloat16": "bf16"}.get(next((t.dtype for t in result.baseline.inputs), "")):
+        notes.append(f"Run the evaluator with precision={dtype}, since it casts every input")
+    if result.verdict.kernelbench_1e4 is False and not dtype:
+        notes.append(f"{result.branch.id} is {result.verdict.grade} grade, and did not meet KernelBench's 1e-4 test")
+    if result.baseline.device.target == "cpu":
+        notes.append("This is a cpu kernel: `kerneltui eval` takes the file, but KernelBench's evaluator needs CUDA")
+    if result.candidate.kernel or re.search(r"^\s*(from|import) problem\b", result.candidate.model, re.M):
+        files = source_files(result) | runtime_files(*CORE, "export/runtime/bench.py")
+        literals = {repr(name): _literal(text) for name, text in files.items()}
+        text = render("kernelbench.txt", result=result, notes=notes, files=literals)
+    else:
+        text = result.candidate.model
+    return Product(order.out, {order.out: text}, notes)
+
+
+def _literal(text: str) -> str:
+    """The text as Python source, readable where that is safe."""
+    if "'''" not in text and text.endswith("\n") and text.replace("\n", "").replace("\t", "").isprintable():
+        return f"r'''{text}'''"
+    return "(\n" + "".join(f"        {line!r}\n" for line in text.splitlines(keepends=True) or [""]) + "    )"

@@ -1,0 +1,62 @@
+"""`--as module`: a folder that holds an importable package."""
+
+import keyword
+import re
+import sys
+
+from kerneltui.export.order import Order, Product, Result, choose
+from kerneltui.export.package import CORE, manifest, runtime_files, shapes, source_files
+from kerneltui.export.pages import render
+from kerneltui.export.runtime.library import library_name
+from kerneltui.judge.build import Builder, can_build
+from kerneltui.judge.compiler import build_arch
+from kerneltui.records.errors import InputError, KerneltuiError
+from kerneltui.search.settings import load_settings
+
+_OWN = ("export/runtime/cases.py", "export/runtime/drop_in.py", "export/runtime/check.py")
+_INIT = '''"""A model-written kernel as a drop-in for its PyTorch reference. See README.md."""
+
+from .drop_in import FallbackWarning, ModelNew
+
+__all__ = ["FallbackWarning", "ModelNew"]
+'''
+
+
+async def make(order: Order) -> Product:
+    file = order.files[0]
+    result = await choose(file, await file.load(), order.branch)
+    name = package_name(order.package, file.name)
+    sources = source_files(result)
+    files: dict[str, str | bytes] = {**runtime_files(*CORE, *_OWN), **sources, "__init__.py": _INIT}
+    files["README.md"] = render("readme.md", package=name, result=result, shapes=shapes(result))
+    notes = [f"With {order.out} on the Python path: from {name} import ModelNew", f"Check it: python -m {name}.check"]
+    if kernel := manifest(result)["kernel"]:
+        device = result.baseline.device
+        if can_build(device.target):
+            arch = build_arch(device) if device.target == "cuda" else None
+            files[library_name(sources[kernel], manifest(result)["flags"], arch)] = await _build(result)
+        else:
+            notes.append("This machine has no compiler for the kernel, so the package builds it on first use")
+    if needs := result.session.problem.needs:
+        notes.append(f"Copy the problem's data to {order.out / name / 'reference'}: {', '.join(needs)}")
+    return Product(order.out / name, {order.out / name / path: content for path, content in files.items()}, notes)
+
+
+def package_name(asked: str | None, session_name: str) -> str:
+    """The session's name as an identifier, unless it would hide a module that torch needs."""
+    name = asked or re.sub(r"\W", "_", session_name, flags=re.ASCII)
+    taken = name in sys.stdlib_module_names or name in ("torch", "triton", "numpy", "kerneltui")
+    if name.isascii() and name.isidentifier() and not keyword.iskeyword(name) and not taken:
+        return name
+    if asked:
+        raise InputError(f"--package {asked}: give a Python identifier that is not the name of a well-known module")
+    return f"kernel_{name}"
+
+
+async def _build(result: Result) -> bytes:
+    # The cache knows the session's processor, and a cpu build is for this machine's.
+    device = result.baseline.device
+    build = await Builder(device, load_settings().include_dirs, cached=device.target == "cuda").build(result.candidate)
+    if build.failure:
+        raise KerneltuiError(f"{result.branch.id} does not build on this machine: {build.failure.reason}")
+    return build.library

@@ -1,0 +1,63 @@
+"""What an export is asked for, and what it gives back."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from kerneltui.records.candidate import Candidate
+from kerneltui.records.errors import InputError
+from kerneltui.records.problem import Baseline
+from kerneltui.records.session import Branch, Session
+from kerneltui.records.verdict import Timing, Verdict
+from kerneltui.store.file import SessionFile
+
+Only = Literal["all", "correct", "improving", "repairs"]
+
+
+@dataclass(frozen=True)
+class Order:
+    files: Sequence[SessionFile]
+    out: Path
+    branch: str | None = None
+    only: Only = "all"
+    package: str | None = None
+
+
+@dataclass(frozen=True)
+class Product:
+    place: Path
+    files: dict[Path, str | bytes]
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Result:
+    """A correct branch, with all that is known of it."""
+
+    name: str  # of the session
+    session: Session
+    baseline: Baseline
+    branch: Branch
+    verdict: Verdict
+    timing: Timing
+    candidate: Candidate
+
+
+def find_branch(file: SessionFile, session: Session, branch_id: str) -> Branch:
+    if branch_id not in session.branches:
+        raise InputError(f"{file.name} has no branch {branch_id}. `kerneltui show {file.name}` lists them")
+    return session.branches[branch_id]
+
+
+async def choose(file: SessionFile, session: Session, branch_id: str | None) -> Result:
+    """The named branch, or else the best."""
+    if not (branch_id := branch_id or session.best):
+        raise InputError(f"{file.name} has no correct branch to export. Go on with: kerneltui resume {file.name}")
+    branch = find_branch(file, session, branch_id)
+    verdict = branch.verdict
+    if not (branch.speedup and verdict and verdict.timing and branch.source and session.baseline):
+        state = f"its verdict is {verdict.outcome}" if verdict else "it has no verdict"
+        raise InputError(f"only a correct branch can be exported, and for {branch.id} {state}")
+    candidate = await file.candidate(branch.source)
+    return Result(file.name, session, session.baseline, branch, verdict, verdict.timing, candidate)

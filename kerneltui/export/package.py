@@ -1,0 +1,83 @@
+"""The files of a package that runs one branch without kerneltui. The module and KernelBench exports both hold one."""
+
+import ast
+import json
+import re
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import msgspec
+
+import kerneltui
+from kerneltui.export.order import Result
+from kerneltui.judge import compiler
+from kerneltui.judge.candidate import KERNEL_FILE, MODEL_FILE
+from kerneltui.judge.directives import bake, parse_directives
+from kerneltui.judge.prototypes import parse_prototypes
+from kerneltui.judge.sizes import override
+from kerneltui.records.errors import InputError
+
+# These are copied as text, and never imported here: they need torch.
+CORE = (
+    "judge/worker/binding.py",
+    "judge/worker/weights.py",
+    "hardware/toolchain.py",
+    "export/runtime/library.py",
+    "export/runtime/sources.py",
+    "export/runtime/follower.py",
+)
+_IMPORT = re.compile(r"^from kerneltui\.(?:judge\.worker|hardware|export\.runtime)\.?(\w*) import ", re.M)
+
+
+def runtime_files(*paths: str) -> dict[str, str]:
+    """Our own files side by side, importing each other."""
+    root = Path(kerneltui.__file__).parent
+    return {Path(path).name: _IMPORT.sub(r"from .\1 import ", (root / path).read_text("utf-8")) for path in paths}
+
+
+def shapes(result: Result) -> list[dict[str, str]]:
+    """The sizes of the main shape, then of each `--also` shape."""
+    main = result.session.problem.sizes | result.baseline.sizes
+    return [main, *(main | also for also in result.session.problem.also)]
+
+
+def manifest(result: Result) -> dict[str, Any]:
+    candidate, device = result.candidate, result.baseline.device
+    directives = parse_directives(candidate.kernel)
+    macros = directives.macros(candidate.tune)
+    flags = compiler.compile_flags(device, macros, directives.flags)
+    return {
+        "session": result.name,
+        "branch": result.branch.id,
+        "target": device.target,
+        "devices": [device.name],
+        "shapes": shapes(result),
+        "tolerance": _tolerance(result),
+        "kernel": KERNEL_FILE[device.target] if candidate.kernel else None,
+        "macros": macros,
+        "flags": [flag for flag in flags if not flag.startswith("-gencode")],  # that follows the GPU at hand
+        "prototypes": msgspec.to_builtins(parse_prototypes(candidate.kernel)),
+    }
+
+
+def _tolerance(result: Result) -> float:
+    """How far from PyTorch's answer a correct one may be: what the judge allowed, plus PyTorch's own error."""
+    allowed = next((check.allowed for check in result.verdict.checks if check.allowed), 0.0)
+    return max(allowed, result.verdict.error or 0.0) + result.baseline.reference_error
+
+
+def source_files(result: Result) -> dict[str, str]:
+    """The candidate, the problem at each of its shapes, and the manifest."""
+    problem, candidate, target = result.session.problem, result.candidate, result.baseline.device.target
+    files = {MODEL_FILE: candidate.model, "manifest.json": json.dumps(manifest(result), indent=1) + "\n"}
+    if candidate.kernel:
+        files[KERNEL_FILE[target]] = bake(candidate.kernel, candidate.tune)
+        files[compiler.UNIT_FILE[target]] = compiler.UNIT[target]
+    for name, text in problem.files.items():
+        if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts or not name.endswith(".py"):
+            raise InputError(f"{result.name} holds a problem file named {name!r}, which has no place in a package")
+        files[f"reference/{name}"] = text
+    for number, sizes in enumerate(shapes(result)):
+        source = ast.unparse(override(ast.parse(problem.source), sizes)) + "\n" if sizes else problem.source
+        files[f"reference/shape_{number}.py"] = source
+    return files

@@ -1,0 +1,156 @@
+"""The dataset, the report, and what the command does with files."""
+
+import json
+import subprocess
+import sys
+from html.parser import HTMLParser
+
+import pytest
+from msgspec.structs import replace
+
+from kerneltui.export.chart import BOTTOM, TOP, chart
+from kerneltui.export.formats import FORMATS, ExistsError, export
+from kerneltui.export.ledger import ledger
+from kerneltui.records import events as ev
+from kerneltui.records.errors import InputError
+from kerneltui.records.models import Usage
+
+
+@pytest.fixture
+async def search(new_search):
+    """b1 is slow, b2 wrong and b3 its repair, b4 a tie with b3, and b5 is b3 again with other spacing."""
+    search = await new_search()
+
+    def variant(text):
+        return replace(search.candidate, kernel=search.candidate.kernel + text)
+
+    await search.add(0.5, model="bank", candidate=variant("// 1"))
+    await search.add(None, "b1", candidate=variant("// 2"))
+    await search.add(2.0, "b2", "repair", candidate=variant("// 3"))
+    await search.add(2.01, "b3", candidate=variant("// 4"))
+    await search.add(2.0, "b1", candidate=variant("//   3\n"))
+    return search
+
+
+async def rows(tmp_path, *searches, **options):
+    await export("dataset", [search.file for search in searches], tmp_path / "rows.jsonl", force=True, **options)
+    return {row["branch"]: row for row in map(json.loads, (tmp_path / "rows.jsonl").read_text().splitlines())}
+
+
+@pytest.mark.parametrize(
+    ("options", "branches"),
+    [
+        ({}, "b1 b2 b3 b4"),
+        ({"only": "correct"}, "b1 b3 b4"),
+        ({"only": "improving"}, "b3"),
+        ({"only": "repairs"}, "b3"),
+        ({"branch": "b2"}, "b1 b2"),
+    ],
+)
+async def test_the_dataset_is_filtered_and_has_no_duplicates(search, tmp_path, options, branches):
+    assert sorted(await rows(tmp_path, search, **options)) == branches.split()
+
+
+async def test_a_repair_is_a_pair_with_its_conversation(search, tmp_path):
+    row = (await rows(tmp_path, search))["b3"]
+    assert (row["parent_verdict"], row["parent_reason"], row["verdict"]) == ("wrong", "fuse is off at [0]", "correct")
+    assert row["parent_source"]["kernel"].endswith("// 2") and row["source"]["kernel"].endswith("// 3")
+    assert row["source"]["kernel"].startswith("// tune: SHIFT = 1, 0")
+    assert [message["content"] for message in row["messages"]] == ["rules", "task", "reply 3"]
+    assert (row["speedup"], row["model"], row["hardware"], row["idea"]["title"]) == (2, "writer", "Test device", "fuse")
+
+
+async def test_across_sessions_the_copy_with_a_conversation_is_kept(new_search, tmp_path):
+    first, second = await new_search(), await new_search()
+    await first.add(model="bank")
+    await second.add()
+    await rows(tmp_path, first, second)
+    assert json.loads((tmp_path / "rows.jsonl").read_text())["session"] == second.file.name
+
+
+async def test_the_ledger_accounts_for_every_token(search):
+    await search.file.append(ev.Asked("ideas", "ideas", 0, "thinker", "", "", "b1"), ev.Answered("ideas", "", Usage(7)))
+    session = await search.file.load()
+    for accounts in ledger(session).values():
+        assert sum((account.usage for account in accounts), Usage()) == session.usage
+    writer = ledger(session)["model"][0]
+    assert (writer.name, writer.judged, writer.correct, writer.improved, writer.best_gain) == ("writer", 4, 3, 2, 4)
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.attributes, self.text = [], set(), ""
+        self.feed(path.read_text())
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append(tag)
+        self.attributes |= {name for name, _ in attributes}
+
+    def handle_data(self, data):
+        self.text += data
+
+
+async def test_the_report_stands_alone_and_model_text_stays_text(search, tmp_path):
+    nasty = '</pre></title><script>alert(1)</script><img src=x onerror="a[i]"> {{ 7 * 7 }}'
+    candidate = replace(search.candidate, kernel=f"// {nasty}\x1b[2J\n")
+    broken = await search.add(None, "b3", title=nasty, candidate=candidate)
+    await search.add(3.0, broken, title=nasty, model=nasty, candidate=candidate)
+    await export("report", [search.file], tmp_path / "report.html")
+    page = Page(tmp_path / "report.html")
+    assert not {"script", "img", "link"} & set(page.tags) and not {"src", "href", "onerror"} & page.attributes
+    assert page.text.count(nasty) >= 8 and "\x1b" not in page.text
+    for words in ("300%", "+50%", "fresh inputs", "Test device", "by category", "$3.00", "-// 2", "+// 3"):
+        assert words in page.text
+    assert page.tags.count("circle") == 5 + 3
+
+
+async def test_a_search_with_nothing_correct_has_a_report_and_no_kernel(new_search, tmp_path):
+    search = await new_search()
+    await search.add(None)
+    await export("report", [search.file], tmp_path / "report.html")
+    assert "No branch is correct" in Page(tmp_path / "report.html").text
+    for branch, words in ((None, "no correct branch"), ("b1", "its verdict is wrong"), ("b9", "has no branch b9")):
+        with pytest.raises(InputError, match=words):
+            await export("module", [search.file], tmp_path / "out", branch)
+
+
+@pytest.mark.parametrize("speedup", [0.0001, 1, 7.9, 36, 5000])
+async def test_the_chart_holds_any_speed(search, speedup):
+    await search.add(speedup)
+    drawn = chart(await search.file.load(), [])
+    assert len(drawn.grid) >= 3 and all(TOP <= item.y <= BOTTOM for item in drawn.dots + drawn.baselines + drawn.grid)
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+async def test_nothing_is_overwritten_without_force(search, tmp_path, kind):
+    out = tmp_path / "deep" / "out"
+    await export(kind, [search.file], out)
+    mine = next(out.rglob("model.py")) if kind == "module" else out
+    mine.write_text("mine")
+    with pytest.raises(ExistsError, match="--force"):
+        await export(kind, [search.file], out)
+    assert mine.read_text() == "mine"
+    await export(kind, [search.file], out, force=True)
+    assert mine.read_text() != "mine"
+
+
+async def test_a_bad_place_is_refused_even_with_force(search, tmp_path):
+    places = {search.file.path: "session itself", tmp_path: "is a folder", search.file.path / "x": "is a file"}
+    for out, words in places.items():
+        with pytest.raises(InputError, match=words):
+            await export("report", [search.file], out, force=True)
+    assert (await search.file.load()).best == "b3"
+
+
+async def test_the_command_exports_without_torch(search, tmp_path):
+    def run(*arguments):
+        script = "import sys; sys.modules['torch'] = None; from kerneltui.cli import main; main()"
+        command = [sys.executable, "-c", script, "export", search.file.name, "--out", tmp_path / "out", *arguments]
+        return subprocess.run(command, capture_output=True, text=True)
+
+    done = run("--as", "module", "--branch", "b1", "--package", "fast")
+    assert done.returncode == 0 and "from fast import ModelNew" in done.stdout, done.stderr
+    assert (tmp_path / "out/fast/kernel.cpp").read_text().endswith("// 1")
+    refused = run("--as", "report", "--only", "correct")
+    assert refused.returncode == 2 and "--as dataset" in refused.stderr
