@@ -9,6 +9,7 @@ import time
 import uuid
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import pynvml
@@ -136,6 +137,11 @@ def busy_strangers(card: Card, ours: Collection[int], since: float) -> int | Non
         return None
     busy = {reading.pid: reading for reading in readings if reading.smUtil and reading.pid in pids}
     return len(_strangers(list(busy.values()), ours, pids))
+
+
+def uses_cuda(pid: int) -> bool:
+    """Whether a process of ours has started CUDA. NVML cannot say so from inside a container."""
+    return any(str(link.readlink()) == "/dev/nvidia-uvm" for link in Path(f"/proc/{pid}/fd").iterdir())
 
 
 def exclusive(card: Card) -> bool:

@@ -17,6 +17,8 @@ class JudgeSpec(Record):
     precision: Precision = "auto"
     timeout: float = 60.0  # seconds that one candidate's code may run, all its calls together
     data_dir: str = ""  # the folder that holds `problem.needs`
+    memory_limit: int | None = None  # bytes of RAM for one runner; by default half of the machine's
+    require_kernel: bool = True  # off only to judge a reference against itself
 
 
 class Build(Record):

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from kerneltui.records.base import Record
 
 _NOISE = re.compile(
-    r"""//(?:\\\n|[^\n])*|/\*.*?\*/|R"(\w*)\(.*?\)\1"|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])'|^[ \t]*\#(?:\\\n|[^\n])*""",
+    r"""//(?:\\\n|[^\n])*|/\*.*?\*/|R"(\w*)\(.*?\)\1"|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])'"""
+    r"""|^[ \t]*\#(?:\\\n|[^\n])*""",
     re.S | re.M,
 )
 _ATTRIBUTES = re.compile(r"__attribute__\s*\(\((?:[^()]|\([^()]*\))*\)\)|\[\[.*?\]\]|__launch_bounds__\s*\([^()]*\)")

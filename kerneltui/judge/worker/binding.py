@@ -7,6 +7,7 @@ import ast
 import ctypes
 import operator
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from types import ModuleType
 from typing import Any
 
@@ -52,10 +53,9 @@ def load(path: str, prototypes: Mapping[str, Any], macros: Mapping[str, str], ta
 
 
 def _macro_value(text: str) -> object:
-    try:
+    with suppress(ValueError, SyntaxError):
         return ast.literal_eval({"true": "True", "false": "False"}.get(text, text.rstrip("uUlLf")))
-    except (ValueError, SyntaxError):
-        return text
+    return text
 
 
 def _bind(library: ctypes.CDLL, name: str, prototype: Mapping[str, Any], target: str) -> Callable[..., Any]:

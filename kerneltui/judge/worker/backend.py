@@ -1,0 +1,49 @@
+"""What differs between the targets: memory that two processes share, and the clock."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+import torch
+
+from kerneltui.records.hardware import Device, Target
+
+
+class Backend(Protocol):
+    target: Target
+    device: torch.device
+
+    def describe(self) -> Device: ...
+
+    def share(self, size: int) -> tuple[torch.Tensor, bytes | int]:
+        """New bytes, and the handle (an IPC handle or a file descriptor) that opens them in a runner."""
+
+    def attach(self, handle: bytes | int, size: int) -> torch.Tensor: ...
+
+    def synchronize(self) -> None: ...
+
+    def start_clock(self, prepare: Callable[[], object]) -> None:
+        """Run `prepare`, empty the caches, then start."""
+
+    def stop_clock(self) -> None:
+        """Stop when all work that was started is done."""
+
+    def read_clock(self) -> float:
+        """Milliseconds."""
+
+    def free_bytes(self) -> int: ...
+
+    def release_memory(self) -> None: ...
+
+
+def open_backend(target: Target) -> Backend:
+    from kerneltui.judge.worker.cpu import CpuBackend
+    from kerneltui.judge.worker.cuda import CudaBackend
+
+    return CudaBackend() if target == "cuda" else CpuBackend()
+
+
+def clock(backend: Backend, run: Callable[[], object]) -> float:
+    backend.start_clock(lambda: None)
+    run()
+    backend.stop_clock()
+    return backend.read_clock()

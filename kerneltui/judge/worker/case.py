@@ -1,0 +1,157 @@
+"""Decides whether outputs are right for one set of inputs."""
+
+import functools
+import secrets
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from kerneltui.judge.worker import compare
+from kerneltui.judge.worker.compare import FLOOR, Errors
+from kerneltui.judge.worker.reference import Reference
+from kerneltui.judge.worker.tensors import dtype_name
+from kerneltui.records.problem import GRADES, Grade
+from kerneltui.records.verdict import Check, Mismatch
+
+REFERENCE_MULTIPLE = 4
+USELESS_ERROR = 0.05  # where PyTorch is this far off, the inputs are beyond the reference itself
+# How far rounding may move an input: a few units in the last place of fp32, or one rounding to the grade.
+_NUDGE: dict[Grade, float] = {"fp32": 2**-20, "tf32": 2**-11, "bf16": 2**-8}
+
+
+def limit(grade: Grade, pytorch: Errors | None = None) -> Errors:
+    floor, pytorch = compare.floor(grade), pytorch or Errors()
+    return Errors(
+        max(floor.overall, REFERENCE_MULTIPLE * pytorch.overall),
+        max(floor.worst, REFERENCE_MULTIPLE * pytorch.worst),
+    )
+
+
+def grade_of(error: float) -> Grade | None:
+    return next((grade for grade in GRADES if error <= FLOOR[grade]), None)
+
+
+class Case:
+    """Costly things are worked out only when needed: most outputs pass at the grade's floor."""
+
+    def __init__(self, reference: Reference, inputs: list[Any]) -> None:
+        self.reference, self.inputs = reference, inputs
+
+    @functools.cached_property
+    def answer(self) -> list[torch.Tensor]:
+        return self.reference.answer(self.inputs)
+
+    @functools.cached_property
+    def pytorch(self) -> list[Errors] | str:
+        """PyTorch's own errors, or why it cannot handle these inputs."""
+        try:
+            outputs, answer = self.reference.at_grade(self.inputs), self.answer
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, ValueError, AssertionError) as error:
+            return f"the reference raises {type(error).__name__}"
+        if [output.shape for output in outputs] != [want.shape for want in answer]:
+            return "the shape of the reference's output depends on rounding"
+        errors = list(map(compare.measure, outputs, answer))
+        if any(found.broken and want.is_floating_point() for found, want in zip(errors, answer, strict=True)):
+            return "the reference gives NaN or overflows"
+        if (overall := max(found.overall for found in errors)) > USELESS_ERROR:
+            return f"PyTorch's own error is {overall:.1e}"
+        return errors
+
+    def _slack(self, grade: Grade) -> list[torch.Tensor]:
+        """How far each element moves when the inputs move by a rounding. Opposite moves find both sides of a tie."""
+        slack = [torch.zeros_like(compare.flat(want), dtype=torch.float32) for want in self.answer]
+        discrete = not all(want.is_floating_point() or want.is_complex() for want in self.answer)
+        size = max(_NUDGE[grade], FLOOR["fp32"] if discrete else 0)
+        for seed in (secrets.randbits(62) for _ in range(3)):
+            for nudge in (size, -size):
+                moved = self.reference.answer(self.inputs, nudge, seed)
+                for so_far, now, want in zip(slack, moved, self.answer, strict=True):
+                    if now.shape == want.shape:
+                        compare.widen_slack(so_far, now, want)
+        return slack
+
+    def check(self, name: str, got: Sequence[torch.Tensor], grade: Grade, trust_pytorch: bool = True) -> Check:
+        """Without `trust_pytorch`, PyTorch's own error allows nothing: that finds the reference's own grade."""
+        if wrong_form := self._wrong_form(got):
+            return Check(name, "failed", detail=wrong_form)
+        measured = errors = list(map(compare.measure, got, self.answer))
+        limits = [limit(grade)] * len(got)
+        known = self.reference.errors.get(name)
+        if trust_pytorch and _first_beyond(errors, limits) is not None:
+            if isinstance(self.pytorch, str):
+                return Check(name, "skipped", detail=self.pytorch)
+            known, limits = self.pytorch, [limit(grade, pytorch) for pytorch in self.pytorch]
+        output = _first_beyond(errors, limits)
+        if output is not None and not (errors[output].broken and got[output].is_floating_point()):
+            slack = self._slack(grade)
+            errors = [compare.measure(*pair, grade) for pair in zip(got, self.answer, slack, strict=True)]
+            if trust_pytorch and any(found.broken for found in known or ()):
+                limits = self._allow_pytorchs_misses(limits, slack)
+            output = _first_beyond(errors, limits)
+        shown = max(range(len(got)), key=lambda place: measured[place].overall) if output is None else output
+        detail, mismatch = "" if errors is measured else "within what rounding the inputs explains", None
+        if output is not None:
+            mismatch = _mismatch(output, got[output], self.answer[output], errors[output].place)
+            detail = _explain(errors[output], limits[output], mismatch, got[output], grade, len(got))
+        return Check(
+            name,
+            "passed" if output is None else "failed",
+            None if measured[shown].broken and output is not None else _finite(measured[shown].overall),
+            limits[shown].overall,
+            _finite(measured[shown].worst),
+            known[shown].overall if known else None,
+            detail,
+            mismatch,
+        )
+
+    def _allow_pytorchs_misses(self, limits: list[Errors], slack: list[torch.Tensor]) -> list[Errors]:
+        misses = map(compare.measure, self.reference.at_grade(self.inputs), self.answer, slack)
+        pairs = zip(limits, misses, strict=True)
+        return [Errors(old.overall, old.worst, REFERENCE_MULTIPLE * missed.broken) for old, missed in pairs]
+
+    def _wrong_form(self, got: Sequence[torch.Tensor]) -> str:
+        if len(got) != len(self.answer):
+            return f"forward returned {len(got)} tensors, expected {len(self.answer)}"
+        for place, (tensor, want, model) in enumerate(zip(got, self.answer, self.reference.outputs, strict=True)):
+            which = f"output {place}" if len(got) > 1 else "the output"
+            if tensor.shape != want.shape:
+                return f"{which} has shape {tuple(tensor.shape)}, expected {tuple(want.shape)}"
+            if tensor.dtype != model.dtype:
+                return f"{which} is {dtype_name(tensor.dtype)}, expected {dtype_name(model.dtype)}"
+        return ""
+
+
+def _finite(number: float) -> float | None:
+    return number if number < float("inf") else None
+
+
+def _first_beyond(errors: Sequence[Errors], limits: Sequence[Errors]) -> int | None:
+    return next((place for place, found in enumerate(errors) if not found.within(limits[place])), None)
+
+
+def _mismatch(output: int, got: torch.Tensor, want: torch.Tensor, place: int) -> Mismatch:
+    rest, index = place // 2 if want.is_complex() else place, []
+    for size in reversed(want.shape):
+        rest, position = divmod(rest, size)
+        index.append(position)
+    expected, found = (compare.flat(side)[place].item() for side in (want, got))
+    texts = (f"{value:.7g}" if isinstance(value, float) else str(value) for value in (expected, found))
+    return Mismatch(output, tuple(reversed(index)), *texts)
+
+
+def _explain(errors: Errors, allowed: Errors, at: Mismatch, got: torch.Tensor, grade: Grade, outputs: int) -> str:
+    where = f"{f'output {at.output} ' if outputs > 1 else ''}at {list(at.index)}: expected {at.expected}, got {at.got}"
+    if errors.broken > allowed.broken:
+        if not got.is_floating_point():
+            return f"{errors.broken} of {got.numel()} elements differ; first {where}"
+        bits = compare.flat(got)[errors.place : errors.place + 1].view(torch.uint8)
+        cause = " (the mark of memory that was never written, or read out of bounds)" if (bits == 0xFF).all() else ""
+        return f"{errors.broken} of {got.numel()} elements are NaN or infinite; first {where}{cause}"
+    if errors.overall <= allowed.overall:
+        return f"an element is off by {errors.worst:.1e} of its scale, and {allowed.worst:.1e} is allowed; {where}"
+    reached = grade_of(errors.overall)
+    lost = f", which is {reached} precision" if reached and errors.within(compare.floor(reached)) else ""
+    return f"error {errors.overall:.1e}{lost}, and {grade} allows {allowed.overall:.1e}; worst {where}"

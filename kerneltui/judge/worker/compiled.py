@@ -1,0 +1,48 @@
+"""Times torch.compile, in a process of its own."""
+
+import os
+import statistics
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from kerneltui.judge.worker import loading
+from kerneltui.judge.worker.backend import clock
+from kerneltui.judge.worker.bench import Bench
+from kerneltui.judge.worker.reference import Reference
+from kerneltui.judge.worker.timing import median_time
+from kerneltui.records.events import CompileTimed
+
+
+def time_compiled(bench: Bench) -> CompileTimed:
+    """On a GPU it holds the lock except while it generates code. On the CPU its judge holds it still instead."""
+    from torch._inductor.compile_fx import compile_fx
+    from torch._inductor.runtime.benchmarking import benchmarker
+
+    def unlocked(graph: Any, example: Any) -> Any:
+        with bench.lock.held("free"):
+            return compile_fx(graph, example)
+
+    def locked(measure: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*arguments: Any, **options: Any) -> Any:
+            with bench.lock.held("alone"):
+                return measure(*arguments, **options)
+
+        return call
+
+    if bench.card:
+        benchmarker.benchmark_gpu = locked(benchmarker.benchmark_gpu)  # type: ignore[method-assign]
+    else:
+        os.nice(10)
+    try:
+        with bench.lock.held("alone" if bench.card else "free"):
+            bench.open_device()
+            reference = Reference(bench.problem_folder, bench.main_sizes(), "", bench.backend)
+            model, inputs = torch.compile(reference.model, backend=unlocked), reference.draw()
+            model(*reference.safe_copy(inputs))
+            with bench.lock.held("alone"):
+                clock_ms = statistics.median(clock(bench.backend, lambda: None) for _ in range(15))
+                return CompileTimed(median_time(bench.backend, model, lambda: reference.safe_copy(inputs), clock_ms))
+    except Exception as error:
+        return CompileTimed(None, f"torch.compile failed: {loading.explain(error, '')}")

@@ -1,0 +1,108 @@
+"""The cuda target's shared memory and clock, through the driver API, which no patch of torch can reach."""
+
+import ctypes
+from collections.abc import Callable
+from types import SimpleNamespace
+
+import torch
+
+from kerneltui.records.hardware import Device, Target
+
+_HEAD_START_CYCLES = 600_000  # about 0.3 ms, in which Python queues the launches, so that they run back to back
+_OUT_OF_MEMORY = 2
+
+
+class _IpcHandle(ctypes.Structure):
+    _fields_ = [("reserved", ctypes.c_ubyte * 64)]
+
+
+class CudaBackend:
+    target: Target = "cuda"
+
+    def __init__(self) -> None:
+        self.device = torch.device("cuda", 0)
+        self._properties = torch.cuda.get_device_properties(0)
+        self._flush = torch.empty(max(4 * self._properties.L2_cache_size, 64 << 20), dtype=torch.uint8, device="cuda")
+        self._stream = torch.cuda.default_stream()
+        self._driver = ctypes.CDLL("libcuda.so.1")
+        self._context, self._start, self._stop, self._all = (ctypes.c_void_p() for _ in range(4))
+        self._call("cuCtxGetCurrent", ctypes.byref(self._context))
+        for event, flags in ((self._start, 0), (self._stop, 0), (self._all, 2)):
+            self._call("cuEventCreate", ctypes.byref(event), flags)
+        self._joins = hasattr(self._driver, "cuCtxRecordEvent")  # drivers from CUDA 12.5 on
+
+    def _call(self, name: str, *arguments: object) -> None:
+        if status := getattr(self._driver, name)(*arguments):
+            text = ctypes.c_char_p()
+            self._driver.cuGetErrorString(status, ctypes.byref(text))
+            error = torch.OutOfMemoryError if status == _OUT_OF_MEMORY else RuntimeError
+            raise error(f"CUDA error: {(text.value or b'unknown').decode()}")
+
+    def describe(self) -> Device:
+        found = self._properties
+        return Device(
+            "cuda",
+            found.name,
+            f"sm_{found.major}{found.minor}",
+            units=found.multi_processor_count,
+            memory_bytes=found.total_memory,
+            cache_bytes=found.L2_cache_size,
+            shared_bytes_per_block=found.shared_memory_per_block_optin,
+            shared_bytes_per_unit=found.shared_memory_per_multiprocessor,
+            registers_per_unit=found.regs_per_multiprocessor,
+            threads_per_unit=found.max_threads_per_multi_processor,
+            software=f"torch {torch.__version__}, CUDA {torch.version.cuda}",
+        )
+
+    def share(self, size: int) -> tuple[torch.Tensor, bytes | int]:
+        address, handle = ctypes.c_uint64(), _IpcHandle()
+        self._call("cuMemAlloc_v2", ctypes.byref(address), ctypes.c_size_t(size))
+        self._call("cuIpcGetMemHandle", ctypes.byref(handle), address)
+        return self._wrap(address.value, size), bytes(handle)
+
+    def attach(self, handle: bytes | int, size: int) -> torch.Tensor:
+        assert isinstance(handle, bytes)
+        address = ctypes.c_uint64()
+        self._call("cuIpcOpenMemHandle_v2", ctypes.byref(address), _IpcHandle.from_buffer_copy(handle), 1)
+        return self._wrap(address.value, size)
+
+    def _wrap(self, address: int, size: int) -> torch.Tensor:
+        interface = {"shape": (size,), "typestr": "|u1", "data": (address, False), "version": 2}
+        return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device=self.device)
+
+    def synchronize(self) -> None:
+        self._call("cuCtxSynchronize")
+
+    def start_clock(self, prepare: Callable[[], object]) -> None:
+        torch.cuda.set_stream(self._stream)
+        torch.cuda._sleep(_HEAD_START_CYCLES)
+        prepare()
+        self._call(
+            "cuMemsetD32Async", ctypes.c_uint64(self._flush.data_ptr()), 0, ctypes.c_size_t(len(self._flush) // 4), None
+        )
+        self._call("cuEventRecord", self._start, None)
+        if self._joins:  # no stream may begin before the clock
+            self._call("cuCtxWaitEvent", self._context, self._start)
+        else:
+            self.synchronize()
+            self._call("cuEventRecord", self._start, None)
+
+    def stop_clock(self) -> None:
+        if self._joins:  # the clock waits for every stream
+            self._call("cuCtxRecordEvent", self._context, self._all)
+            self._call("cuStreamWaitEvent", None, self._all, 0)
+        else:
+            self.synchronize()
+        self._call("cuEventRecord", self._stop, None)
+
+    def read_clock(self) -> float:
+        self.synchronize()
+        elapsed = ctypes.c_float()
+        self._call("cuEventElapsedTime", ctypes.byref(elapsed), self._start, self._stop)
+        return elapsed.value
+
+    def free_bytes(self) -> int:
+        return torch.cuda.mem_get_info()[0]
+
+    def release_memory(self) -> None:
+        torch.cuda.empty_cache()

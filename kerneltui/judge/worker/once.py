@@ -1,0 +1,33 @@
+"""One forward call of the candidate in the present folder, for compute-sanitizer and Nsight Compute to watch."""
+
+from pathlib import Path
+
+import msgspec
+import torch
+
+from kerneltui.judge import sandbox
+from kerneltui.judge.interface import JudgeSpec
+from kerneltui.judge.nvidia_tools import FINISHED
+from kerneltui.judge.worker import loading
+from kerneltui.judge.worker.weights import give_weights, weights_of
+
+
+def main() -> None:
+    folder, device = Path.cwd(), torch.device("cuda", 0)
+    spec = msgspec.json.decode((folder / "spec.json").read_bytes(), type=JudgeSpec)
+    sandbox.die_with_parent()
+    sandbox.confine(str(folder), gpu=True)
+    torch.set_grad_enabled(False)
+    problem = loading.run_problem(folder / "problem", spec.problem.sizes)
+    loading.load_kernel(folder / "candidate", "cuda")
+    model = loading.build_model(loading.run_candidate(folder / "candidate").ModelNew, problem, 0, device)
+    give_weights(model, weights_of(loading.build_model(problem.Model, problem, 0, device)))
+    inputs = loading.draw_inputs(problem, device)
+    with torch.cuda.profiler.profile():
+        model(*inputs)
+        torch.cuda.synchronize()
+    print(FINISHED, flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,95 @@
+"""Runs the reference in float64, or as PyTorch would at another grade."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map
+
+from kerneltui.records.problem import GRADES, Grade
+
+_NARROW = (torch.float32, torch.float16, torch.bfloat16)
+_CASTS = (torch.Tensor.float, torch.Tensor.half, torch.Tensor.bfloat16)
+_BIT_CASTS = (torch.Tensor.view,)
+
+
+def widen(value: Any, dtype: torch.dtype) -> Any:
+    if isinstance(value, torch.Tensor):
+        if value.dtype == torch.complex64 and dtype == torch.float64:
+            return value.to(torch.complex128)
+        return value.to(dtype) if value.dtype in _NARROW else value
+    return dtype if isinstance(value, torch.dtype) and value in _NARROW else value
+
+
+class _Widened(TorchFunctionMode):
+    """`model.double()` is not enough for a reference that calls `.float()` or makes tensors of its own."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__()
+        self._dtype = dtype
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func in _CASTS:
+            return args[0].to(self._dtype)
+        if func not in _BIT_CASTS:
+            args, kwargs = tree_map(lambda value: widen(value, self._dtype), (args, kwargs))
+        if func is torch.nn.functional.scaled_dot_product_attention:
+            return _attention_by_parts(args, kwargs or {})
+        return func(*args, **(kwargs or {}))
+
+
+def _attention_by_parts(args: Sequence[Any], kwargs: dict[str, Any]) -> torch.Tensor:
+    """No fused kernel takes float64, and all the scores at once would take tens of gigabytes."""
+    attend = torch.nn.functional.scaled_dot_product_attention
+    plain = len(args) == 3 and kwargs.get("attn_mask") is None and args[0].dim() > 2
+    if not plain or len({part.shape[:-2] for part in args}) > 1:
+        return attend(*args, **kwargs)
+    query, key, value = (part.flatten(0, -3) for part in args)
+    heads = max(1, (1 << 27) // max(1, query.shape[1] * key.shape[1]))
+    parts = zip(query.split(heads), key.split(heads), value.split(heads), strict=True)
+    return torch.cat([attend(q, k, v, **kwargs) for q, k, v in parts]).unflatten(0, args[0].shape[:-2])
+
+
+@contextmanager
+def widened(dtype: torch.dtype) -> Iterator[None]:
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        with _tf32(False), _Widened(dtype):
+            yield
+    finally:
+        torch.set_default_dtype(before)
+
+
+@contextmanager
+def _tf32(allowed: bool) -> Iterator[None]:
+    before = torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = allowed
+    try:
+        yield
+    finally:
+        torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32 = before
+
+
+def looser(grade: Grade, than: Grade) -> bool:
+    return GRADES.index(grade) > GRADES.index(than)
+
+
+@contextmanager
+def at_grade(grade: Grade, own_grade: Grade, device: torch.device) -> Iterator[None]:
+    """PyTorch's settings for a grade. At the reference's own grade nothing changes."""
+    if grade == own_grade:
+        yield
+        return
+    with _tf32(grade != "fp32"), torch.autocast(device.type, torch.bfloat16, enabled=grade == "bf16"):
+        yield
+
+
+def dtype_grade(tensors: Sequence[torch.Tensor]) -> Grade:
+    """The tightest grade that tensors of these types can hold."""
+    dtypes = {tensor.dtype for tensor in tensors}
+    return "bf16" if torch.bfloat16 in dtypes else "tf32" if torch.float16 in dtypes else "fp32"

@@ -1,0 +1,79 @@
+"""Medians with intervals, and what may have disturbed them."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import psutil
+
+from kerneltui.hardware import cpu, nvml
+from kerneltui.judge.worker.backend import Backend
+
+WARM_UP = 2
+FEWEST, MOST = 9, 60
+_RESOLUTION_MS = 0.0002
+_DRIFT = 0.002  # medians of one kernel differ by this much from run to run, however many calls each has
+
+
+def interval(times: Sequence[float], clock_ms: float) -> tuple[float, float, float]:
+    """The median and its 95% interval from order statistics, less what the clock reads for no work."""
+    ordered = sorted(max(ms - clock_ms, _RESOLUTION_MS) for ms in times)
+    count, median = len(ordered), statistics.median(ordered)
+    outside, chance = 0, 0.0
+    while (chance := chance + math.comb(count, outside) / 2**count) <= 0.025:
+        outside += 1
+    edge, least = max(0, outside - 1), max(median * _DRIFT, _RESOLUTION_MS / 2)
+    return median, min(ordered[edge], median - least), max(ordered[-1 - edge], median + least)
+
+
+def enough(count: int, seconds: float, budget: float) -> bool:
+    """Whether to stop timing. Only calls of a second or so get fewer than it takes for a 95% interval."""
+    return count >= MOST or (count >= FEWEST and seconds > budget) or (count >= 3 and seconds > 25 * budget)
+
+
+def timed_call(backend: Backend, model: Callable[..., Any], inputs: list[Any]) -> tuple[Any, float]:
+    backend.start_clock(lambda: None)
+    result = model(*inputs)
+    backend.stop_clock()
+    return result, backend.read_clock()
+
+
+def median_time(backend: Backend, model: Callable[..., Any], inputs: Callable[[], list[Any]], clock_ms: float) -> float:
+    times: list[float] = []
+    started = time.perf_counter()
+    while not enough(len(times) - WARM_UP, time.perf_counter() - started, 0.2):
+        times.append(timed_call(backend, model, inputs())[1])
+    return interval(times[WARM_UP:], clock_ms)[0]
+
+
+class Lookout:
+    """Made before a timing, and asked after it."""
+
+    def __init__(self, card: nvml.Card | None, ours: Sequence[psutil.Process]) -> None:
+        self._card, self._ours, self._started = card, ours, time.time()
+        self._others_before = 0.0 if card else self._others_seconds()
+
+    def _others_seconds(self) -> float:
+        own = 0.0
+        for process in self._ours:
+            with suppress(psutil.Error):
+                own += sum(process.cpu_times()[:2])
+        return cpu.busy_seconds() - own
+
+    def disturbance(self, times: Sequence[float]) -> str:
+        if not self._card:
+            used = self._others_seconds() - self._others_before - 0.03  # less the grain of the kernel's counts
+            share = used / (time.time() - self._started) / cpu.cores()
+            return f"other processes used {share:.0%} of the cores" if share > 0.25 else ""
+        pids = []
+        for process in self._ours:
+            with suppress(OSError):
+                pids += [process.pid] if nvml.uses_cuda(process.pid) else []
+        if unusual := [reason for reason in nvml.sample(self._card).throttles if reason != nvml.POWER_CAP]:
+            return f"the GPU was throttled: {', '.join(unusual)}"
+        busy = nvml.busy_strangers(self._card, pids, self._started)
+        first, _, third = statistics.quantiles(times, n=4)
+        return "another process used the GPU" if busy or (busy is None and third > 1.1 * first + 0.002) else ""

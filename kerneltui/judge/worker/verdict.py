@@ -1,0 +1,106 @@
+"""From a build to a verdict: a trial at each shape, and what they add up to."""
+
+from dataclasses import dataclass, field
+
+import msgspec
+
+from kerneltui.judge.compiler import performance_warnings
+from kerneltui.judge.interface import Build, DeviceBusyError
+from kerneltui.judge.worker import precision
+from kerneltui.judge.worker.bench import CROWDED, Bench
+from kerneltui.judge.worker.case import grade_of
+from kerneltui.judge.worker.faults import Fault
+from kerneltui.judge.worker.tether import KilledError, RunnerMemoryError
+from kerneltui.judge.worker.trial import Trial
+from kerneltui.judge.worker.variations import OWN, SIGNS, WEIGHTS
+from kerneltui.judge.workspace import lay_out_candidate
+from kerneltui.records.problem import Grade
+from kerneltui.records.verdict import Check, KernelInfo, Timing, Verdict
+
+_BELOW_FLOOR = 0.85  # a kernel that only reads beats the copy rate a little, and the cache holds back some writes
+
+
+@dataclass
+class _Findings:
+    checks: list[Check] = field(default_factory=list)
+    trials: list[Trial] = field(default_factory=list)
+    timings: list[Timing] = field(default_factory=list)
+    fault: Fault | None = None
+
+
+def judge(bench: Bench, build: Build, thorough: bool) -> Verdict:
+    found = _run_trials(bench, build, thorough)
+    if isinstance(found.fault, KilledError):
+        found = _run_trials(bench, build, thorough)
+    if isinstance(found.fault, RunnerMemoryError) and bench.crowded():
+        raise DeviceBusyError(CROWDED)
+    return _verdict(bench, build, found)
+
+
+def _run_trials(bench: Bench, build: Build, thorough: bool) -> _Findings:
+    found, builds_itself = _Findings(), not build.library
+    for reference in bench.references:
+        try:
+            with bench.runner(build.fingerprint if builds_itself else None) as runner:
+                lay_out_candidate(build, runner.folder)
+                found.trials.append(Trial(bench, reference, runner, found.checks))
+                found.timings.append(found.trials[-1].run(builds_itself, thorough))
+        except Fault as fault:
+            found.fault = fault.with_traceback(None)  # its frames hold tensors
+            fault.__cause__ = fault.__context__ = None
+            if reference.label and reference.label not in fault.reason:
+                fault.reason = f"at {reference.label}: {fault.reason}"
+            break
+    return found
+
+
+def _verdict(bench: Bench, build: Build, found: _Findings) -> Verdict:
+    main, baseline = found.trials[0] if found.trials else None, bench.baseline
+    allclose = main.allclose if main else None
+    warnings = [*performance_warnings(build.log), *(text for trial in found.trials for text in trial.warnings)]
+    if why := bench.references[0].why_float32:
+        warnings.append(f"it was checked against float32 answers, because in float64 {why}")
+    verdict = Verdict(
+        found.fault.outcome if found.fault else "correct",
+        found.fault.reason if found.fault else "",
+        _grade(found, baseline.grade),
+        found.checks[0].error if found.checks else None,
+        tuple(found.checks),
+        kernels=_merged(build.kernels, main.kernels if main else ()),
+        own_share=main.own_share if main else None,
+        kernelbench_1e4=None if allclose is None else allclose <= 1e-4,
+        kernelbench_1e2=None if allclose is None else allclose <= 1e-2,
+        warnings=tuple(dict.fromkeys(warnings)),
+    )
+    if found.fault:
+        return verdict
+    timing, *also = found.timings
+    if timing.time_ms < _BELOW_FLOOR * baseline.limit_ms:
+        warnings.append(f"its time is below the hardware floor of {baseline.limit_ms:.3g} ms: see what work it saves")
+    return msgspec.structs.replace(
+        verdict,
+        timing=timing,
+        also=tuple(also),
+        limit_share=baseline.limit_ms / timing.time_ms,
+        loose_speedup=baseline.loose_ms / timing.time_ms if baseline.loose_ms else None,
+        warnings=tuple(dict.fromkeys(warnings)),
+    )
+
+
+def _grade(found: _Findings, demanded: Grade) -> Grade | None:
+    """The tightest grade whose floor the well-conditioned checks meet. Passing shows at least the demanded one."""
+    plain = [check for check in found.checks if check.name.startswith((OWN, SIGNS.name, WEIGHTS))]
+    plain = [check for check in plain if check.status != "skipped"]
+    if not plain or any(check.error is None for check in plain):
+        return None
+    reached = grade_of(max(check.error or 0 for check in plain))
+    if all(check.status == "passed" for check in plain) and (not reached or precision.looser(reached, demanded)):
+        return demanded
+    return reached
+
+
+def _merged(compiled: tuple[KernelInfo, ...], profiled: tuple[KernelInfo, ...]) -> tuple[KernelInfo, ...]:
+    """The kernels that ran, with the spills that only the compiler knows."""
+    spills = {kernel.name: kernel.spill_bytes for kernel in compiled}
+    ran = [msgspec.structs.replace(kernel, spill_bytes=spills.get(kernel.name)) for kernel in profiled[:12]]
+    return tuple(ran) or compiled[:12]

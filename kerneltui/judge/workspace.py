@@ -1,0 +1,45 @@
+"""The folders that a problem and a candidate run in."""
+
+from pathlib import Path
+
+import msgspec
+
+from kerneltui.judge.candidate import MODEL_FILE
+from kerneltui.judge.compiler import LIBRARY
+from kerneltui.judge.directives import parse_directives
+from kerneltui.judge.interface import Build, JudgeSpec
+from kerneltui.judge.prototypes import parse_prototypes
+from kerneltui.records.errors import InputError
+
+PROBLEM_FILE = "problem.py"
+MANIFEST = "kernel.json"
+
+
+def lay_out_problem(spec: JudgeSpec, folder: Path) -> None:
+    problem = spec.problem
+    for name in (*problem.files, *problem.needs):  # they may come from someone else's session
+        if not (folder / name).resolve().is_relative_to(folder.resolve()):
+            raise InputError(f"the problem names a file outside its folder: {name}")
+    for name, text in (problem.files | {PROBLEM_FILE: problem.source}).items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text, encoding="utf-8")
+    for name in problem.needs:
+        source, link = Path(spec.data_dir, name), folder / name
+        if not spec.data_dir or not source.exists():
+            raise InputError(f"the problem needs the file {name} beside it, and it is not there")
+        if not link.exists():
+            link.parent.mkdir(parents=True, exist_ok=True)
+            link.symlink_to(source.absolute())
+
+
+def lay_out_candidate(build: Build, folder: Path) -> None:
+    candidate = build.candidate
+    files = {MODEL_FILE: candidate.model.encode(errors="replace")}
+    if candidate.kernel:
+        macros = parse_directives(candidate.kernel).macros(candidate.tune)
+        files[MANIFEST] = msgspec.json.encode({"prototypes": parse_prototypes(candidate.kernel), "macros": macros})
+        files[LIBRARY] = build.library
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, data in files.items():
+        (folder / name).unlink(missing_ok=True)  # an earlier run may have left a link in its place
+        (folder / name).write_bytes(data)
