@@ -1,6 +1,7 @@
 """Options that several commands share. One that is not given is None, so that the settings decide."""
 
 import math
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -42,6 +43,15 @@ def parse_price(text: str) -> tuple[float, float]:
     if len(parts := text.split(",")) != 2:
         raise click.BadParameter(f"{text!r} is not two prices, such as 3,15")
     return _number(parts[0], "of dollars"), _number(parts[1], "of dollars")
+
+
+def ask_price(needed: Exception) -> tuple[float, float]:
+    """Ask at a terminal. Anywhere else, the error stands."""
+    if not sys.stdin.isatty():
+        raise needed
+    click.echo(f"{needed}.", err=True)
+    price: tuple[float, float] = click.prompt("Price, as IN,OUT", value_proc=parse_price, err=True)
+    return price
 
 
 def _gpus(ctx: click.Context, param: click.Parameter, text: str | None) -> tuple[int, ...]:

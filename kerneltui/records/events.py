@@ -10,6 +10,7 @@ from kerneltui.records.verdict import KernelInfo, Verdict
 
 Origin = Literal["model", "operator", "bank"]
 State = Literal["running", "waiting", "stopped", "done"]
+Kind = Literal["write", "repair", "tune", "seed", "submit"]
 CATEGORIES = ("memory", "async", "precision", "compute", "parallelism", "control")
 
 
@@ -132,7 +133,7 @@ class BranchAdded(Tagged):
     idea: str
     model: str  # who writes it: a model's name, "bank", "operator" or "tuner"
     parent: str | None = None  # the seed; for a repair or a tuning, the branch that it changes
-    kind: Literal["write", "repair", "tune", "seed", "submit"] = "write"
+    kind: Kind = "write"
     command: int | None = None  # the number of the Submitted event that it came from
 
 

@@ -9,6 +9,7 @@ from kerneltui.records.events import Entry
 from kerneltui.records.session import Branch, Idea, Request, Round, Session
 from kerneltui.records.verdict import Verdict
 
+CLEAR_LEAD = 1.1  # of the medians, which breaks a tie between wide intervals
 E = TypeVar("E")
 _HANDLERS: dict[type, Callable[[Session, Any, Entry], None]] = {}
 
@@ -194,7 +195,11 @@ def would_be_best(session: Session, verdict: Verdict) -> bool:
     if verdict.outcome != "correct" or not verdict.timing:
         return False
     held = session.branches[session.best].verdict if session.best else None
-    return not held or not held.timing or verdict.timing.beats(held.timing)
+    if not held or not held.timing or verdict.timing.beats(held.timing):
+        return True
+    # On a busy machine every interval overlaps, and the first kernel would keep the crown from far faster ones.
+    new, old = verdict.timing, held.timing
+    return new.speedup > CLEAR_LEAD * old.speedup and new.speedup_low > old.speedup_low
 
 
 def _crown(session: Session, newcomer: Branch | None) -> None:

@@ -145,7 +145,7 @@ def _operations(source: str) -> set[str]:
         if isinstance(node, ast.BinOp) and isinstance(node.op, ast.MatMult):
             found.add("matmul")
         elif isinstance(node, ast.Call) and isinstance(call := node.func, ast.Attribute):
+            name = call.attr.lower().replace("_", "")
             if call.attr not in _NOT_OPERATIONS and ast.unparse(call.value) != "self":
-                name = call.attr.lower().replace("_", "")
                 found.add(_SYNONYMS.get(name, name))
     return found

@@ -8,6 +8,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -15,18 +16,21 @@ from kerneltui import __version__
 from kerneltui.hardware.targets import choose_target
 from kerneltui.judge.candidate import load_candidate
 from kerneltui.judge.problem import load_problem
-from kerneltui.llm.connect import connect
+from kerneltui.llm.connect import connect, endpoint_url
+from kerneltui.llm.keys import scrub
 from kerneltui.llm.prices import cost
 from kerneltui.records import events as ev
 from kerneltui.records.base import Record
 from kerneltui.records.candidate import Candidate
 from kerneltui.records.config import SearchConfig
 from kerneltui.records.errors import InputError, KerneltuiError
+from kerneltui.records.hardware import Target
 from kerneltui.records.models import ModelSpec, Usage
 from kerneltui.records.problem import Problem
+from kerneltui.records.session import Session
 from kerneltui.search import bank, steering
-from kerneltui.search.private import keep_private, load_private, public
-from kerneltui.search.settings import Settings, load_settings, settings_path
+from kerneltui.search.private import forget_private, keep_private, load_private, public, reachable
+from kerneltui.search.settings import Settings, how_to_set_a_model, load_settings
 from kerneltui.search.stages import EngineOptions, Stage
 from kerneltui.store import catalog
 from kerneltui.store.file import SessionFile
@@ -58,13 +62,26 @@ class NewSearch(Record):
     remote: bool = False  # the judges are on other machines
 
 
-async def create_session(new: NewSearch, confirm: Callable[[str, str], bool] | None = None) -> Path:
+class Changes(Record):
+    """What the user changes on resuming."""
+
+    models: tuple[str, ...] = ()
+    base_url: str | None = None
+    price: Price | None = None
+    config: dict[str, object] = {}
+    data_dir: str = ""
+    notify: str = ""
+
+
+async def create_session(
+    new: NewSearch, confirm: Callable[[str, str], bool] | None = None, check: Callable[[Target], None] | None = None
+) -> Path:
     """Check all that can be checked for free, then write the session. `confirm` is asked about a URL's code."""
     settings = load_settings()
-    choices = settings.search | {key: value for key, value in new.config.items() if value is not None}
+    choices: dict[str, Any] = settings.search | {key: value for key, value in new.config.items() if value is not None}
     if new.origin:
         problem, data_dir, inherited, seeds = await _take_from(new)
-        choices = inherited | choices
+        choices = {**inherited, **choices}
     else:
         loaded = await asyncio.to_thread(load_problem, new.problem, new.sets, new.also, confirm)
         problem, data_dir, seeds = loaded.problem, str(loaded.data_dir or ""), []
@@ -73,6 +90,8 @@ async def create_session(new: NewSearch, confirm: Callable[[str, str], bool] | N
     asked = choices.pop("target", "auto")
     elsewhere = asked != "auto" and (new.remote or new.stage == "write")
     target, why = (asked, "") if elsewhere else await asyncio.to_thread(choose_target, asked)
+    if check and not new.remote and new.stage != "write":
+        check(target)
     models = _priced(settings.resolve(settings.model if new.models is None else new.models, new.base_url), new.price)
     try:
         config = SearchConfig(target, models=tuple(map(public, models))).changed(choices)
@@ -83,8 +102,9 @@ async def create_session(new: NewSearch, confirm: Callable[[str, str], bool] | N
     seeds += [load_candidate(seed, target) for seed in new.seeds]
     if not all(hint.strip() for hint in new.hints):
         raise InputError("a hint is empty")
+    require_prices(models, config.max_usd)
     if new.stage != "judge":
-        await check_models(models, config.max_usd)
+        await check_models(models)
 
     created = ev.SessionCreated(problem, config, why, __version__, secrets.token_hex(8))
     try:
@@ -94,7 +114,7 @@ async def create_session(new: NewSearch, confirm: Callable[[str, str], bool] | N
         raise InputError(f"cannot create {path}: {error.strerror}. KERNELTUI_HOME chooses another folder") from None
     async with file:
         submitted = [ev.Submitted(await file.put_candidate(seed), seed=True) for seed in seeds]
-        await file.append(*submitted, *(ev.Hinted(hint) for hint in new.hints))
+        await file.append(*submitted, *(ev.Hinted(scrub(hint)) for hint in new.hints))
     return path
 
 
@@ -130,13 +150,6 @@ def _bank_rounds(shelf: bank.Shelf, config: SearchConfig, depth: int) -> int:
     return sum(math.ceil(levels.count(level) / min(config.ideas, config.beam)) for level in range(depth))
 
 
-def how_to_set_a_model() -> str:
-    return (
-        "Name one with --model NAME (and --base-url URL; the key comes from OPENAI_API_KEY) "
-        f"or --model 'cmd:COMMAND', or set `model` in {settings_path()}"
-    )
-
-
 def _priced(models: Sequence[ModelSpec], price: Price | None) -> tuple[ModelSpec, ...]:
     def fill(spec: ModelSpec) -> ModelSpec:
         if price is None or (len(models) > 1 and _has_price(spec)):
@@ -158,8 +171,7 @@ def require_prices(models: Sequence[ModelSpec], max_usd: float | None) -> None:
         )
 
 
-async def check_models(models: Sequence[ModelSpec], max_usd: float | None) -> None:
-    require_prices(models, max_usd)
+async def check_models(models: Sequence[ModelSpec]) -> None:
     for spec in models:
         model = connect(spec)
         try:
@@ -168,37 +180,70 @@ async def check_models(models: Sequence[ModelSpec], max_usd: float | None) -> No
             await model.close()
 
 
-async def set_models(
-    file: SessionFile, names: Sequence[str], base_url: str | None = None, price: Price | None = None, check: bool = True
-) -> None:
-    """Change who writes from here on. A name that the session already has keeps its endpoint."""
-    session, settings = await file.load(), load_settings()
-    current = {spec.name: spec for spec in session.config.models}
-    kept = [current[name] for name in dict.fromkeys(names) if name in current and not _redefined(name, settings)]
-    if base_url:
-        moved = {spec.name: settings.resolve([spec.model], base_url)[0].base_url for spec in kept if spec.model}
-        kept = [msgspec.structs.replace(spec, base_url=moved.get(spec.name, spec.base_url)) for spec in kept]
-    endpoint = base_url or next((spec.base_url for spec in current.values() if spec.base_url), None)
-    added = settings.resolve([name for name in names if all(spec.name != name for spec in kept)], endpoint)
-    models = _priced([*kept, *added], price)
-    require_prices(models, session.config.max_usd)
-    if check:
-        await check_models([spec for spec in models if spec.api != "command" or spec.command], None)
+def _choose_models(current: Sequence[ModelSpec], changes: Changes, settings: Settings) -> tuple[ModelSpec, ...]:
+    """A name that the session already has keeps its settings, unless it is given again and a profile has it."""
+    known = {spec.name: spec for spec in current}
+    names = list(dict.fromkeys(changes.models or known or settings.model))
+    kept = [known[n] for n in names if n in known and not (changes.models and n in settings.profiles)]
+    if changes.base_url:
+        url = endpoint_url(changes.base_url)
+        kept = [msgspec.structs.replace(spec, base_url=url) if spec.base_url else spec for spec in kept]
+    usual = next((spec.base_url for spec in current if spec.base_url and spec.name not in settings.profiles), None)
+    added = settings.resolve([n for n in names if all(spec.name != n for spec in kept)], changes.base_url or usual)
+    return _priced([*kept, *added], changes.price)
+
+
+async def _apply(file: SessionFile, session: Session, changes: Changes, check: bool) -> None:
+    """All or nothing. `check` asks each endpoint whether it is there."""
     steering.require_writable(file)
-    keep_private(session.id, models)
-    await steering.send(file, ev.Configured({"models": msgspec.to_builtins([public(spec) for spec in models])}))
+    settings, config = load_settings(), dict(changes.config)
+    replay = session.bank and session.bank.replay and not session.config.models and not changes.models
+    models = () if replay else _choose_models(session.config.models, changes, settings)
+    if (shown := tuple(map(public, models))) != session.config.models:
+        config["models"] = msgspec.to_builtins(shown)
+    if config and (why := steering.refusal(session, ev.Configured(config))):
+        raise InputError(why)
+    require_prices(models, session.config.changed(config).max_usd)
+    if check:
+        await check_models([spec if spec.command else reachable(spec, session.id, settings) for spec in models])
+    keep_private(session.id, models, changes.data_dir, changes.notify)
+    if config:
+        await file.append(ev.Configured(config))
 
 
-def _redefined(name: str, settings: Settings) -> bool:
-    return name in settings.profiles
+async def set_models(file: SessionFile, names: Sequence[str], base_url: str | None = None) -> None:
+    """Change who thinks and writes from here on."""
+    await _apply(file, await file.load(), Changes(tuple(names), base_url), check=True)
+
+
+async def change_session(path: Path, changes: Changes, check: bool) -> None:
+    """Make a session ready to resume."""
+    async with await SessionFile.open(path, writable=not catalog.is_shipped(path)) as file:
+        _require_idle(file)
+        session = await file.load()
+        finished = session.state == "done" and not changes.config and not changes.models
+        await _apply(file, session, changes, check and not finished)
+
+
+def _require_idle(file: SessionFile) -> None:
+    steering.require_writable(file)
+    if file.engine_alive():
+        raise InputError(f"{file.name} already has an engine. Watch it with: kerneltui attach {file.name}")
+
+
+async def discard_if_unmeasured(path: Path) -> None:
+    """A search that failed before its problem was measured holds nothing, so its name is set free."""
+    async with await SessionFile.open(path) as file:
+        session = await file.load()
+    if not session.baseline:
+        catalog.delete(path)
+        forget_private(session.id)
 
 
 async def start_engine(path: Path, options: EngineOptions | None = None, until_measured: bool = False) -> None:
     """Start or resume a search in a process that outlives this one. Raises what keeps it from starting."""
     async with await SessionFile.open(path) as file:
-        steering.require_writable(file)
-        if file.engine_alive():
-            raise InputError(f"{file.name} already has an engine. Watch it with: kerneltui attach {file.name}")
+        _require_idle(file)
         session = await file.load()
         keep_private(session.id)
         arguments = [str(path), msgspec.json.encode(options or EngineOptions()).decode()]

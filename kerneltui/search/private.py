@@ -8,6 +8,7 @@ from pathlib import Path
 import msgspec
 
 from kerneltui import paths
+from kerneltui.llm import keys
 from kerneltui.records.base import Record
 from kerneltui.records.errors import InputError
 from kerneltui.records.models import ModelSpec
@@ -47,6 +48,10 @@ def keep_private(session_id: str, models: Iterable[ModelSpec] = (), data_dir: st
     draft.replace(path)
 
 
+def forget_private(session_id: str) -> None:
+    _path(session_id).unlink(missing_ok=True)
+
+
 def public(spec: ModelSpec) -> ModelSpec:
     """The form of a model that a session may hold."""
     return msgspec.structs.replace(spec, command="")
@@ -73,23 +78,21 @@ def is_own(session_id: str) -> bool:
 class Scrubber:
     """Takes keys, commands and local folders out of text before it is recorded."""
 
-    def __init__(self, data_dir: str = "") -> None:
-        self._secrets: dict[str, str] = {}
-        folders = {data_dir, *map(str, (paths.home(), paths.cache_dir(), Path.home(), Path.cwd()))}
+    def __init__(self, private: Private) -> None:
+        self._keys = keys.secrets()
+        self._commands = {command: name for name, command in private.commands.items()}
+        folders = {private.data_dir, *map(str, (paths.home(), paths.cache_dir(), Path.home(), Path.cwd()))}
         self._folders = sorted((folder for folder in folders if len(folder) > 1), key=len, reverse=True)
 
     def learn(self, spec: ModelSpec) -> None:
-        found = {os.environ.get(spec.key_env, "").strip(): "[key]", spec.command: f"[{spec.name}]"}
-        # A short placeholder key, such as EMPTY for a local server, may be an ordinary word in a kernel.
-        self._secrets |= {secret: mask for secret, mask in found.items() if len(secret) >= 8}
-
-    def secrets(self, text: str) -> str:
-        for secret, mask in self._secrets.items():
-            text = text.replace(secret, mask)
-        return text
+        self._keys += keys.secrets(spec)
+        self._commands[spec.command] = spec.name
 
     def text(self, text: str) -> str:
-        text = self.secrets(text)
+        text = keys.hide(text, self._keys)
+        for command, name in self._commands.items():
+            if len(command) >= 8:  # a shorter one may be an ordinary word
+                text = text.replace(command, name)
         for folder in self._folders:  # by name first, because these may hold spaces
             text = re.sub(rf"(?<![\w/]){re.escape(folder)}(?![\w-])", "/local", text)
         return _FOLDERS.sub("", text)

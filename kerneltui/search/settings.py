@@ -63,6 +63,13 @@ def settings_path() -> Path:
     return Path(os.environ.get("KERNELTUI_SETTINGS") or paths.config_dir() / "settings.toml").expanduser()
 
 
+def how_to_set_a_model() -> str:
+    return (
+        "Name one with --model NAME (and --base-url URL; the key comes from OPENAI_API_KEY) "
+        f"or --model 'cmd:COMMAND', or set `model` in {settings_path()}"
+    )
+
+
 def load_settings() -> Settings:
     path = settings_path()
     try:

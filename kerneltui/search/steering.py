@@ -2,6 +2,7 @@
 
 import msgspec
 
+from kerneltui.llm.keys import scrub
 from kerneltui.records import events as ev
 from kerneltui.records.config import SearchConfig
 from kerneltui.records.errors import InputError
@@ -44,11 +45,13 @@ def undo_command(session: Session) -> ev.Undone | None:
     return ev.Undone(session.undoable[-1].number) if session.undoable else None
 
 
-async def send(file: SessionFile, command: ev.Command) -> None:
-    """Record a command, which is on disk when this returns."""
+async def send(file: SessionFile, command: ev.Command, session: Session | None = None) -> None:
+    """Record a command, which is on disk when this returns. Give an up-to-date `session` to spare reading it all."""
     require_writable(file)
-    if why := refusal(await file.load(), command):
+    if why := refusal(session or await file.load(), command):
         raise InputError(why)
+    if isinstance(command, ev.Hinted):
+        command = msgspec.structs.replace(command, text=scrub(command.text))
     await file.append(command)
 
 

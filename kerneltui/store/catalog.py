@@ -64,17 +64,17 @@ def free_name(problem: str) -> str:
 
 
 def rename(path: Path, name: str) -> Path:
-    _require_idle(path, "renamed")
+    require_idle(path, "renamed")
     return path if name == path.stem else path.rename(new_path(name, path.parent))
 
 
 def delete(path: Path) -> None:
-    _require_idle(path, "deleted")
+    require_idle(path, "deleted")
     for suffix in ("", "-journal", "-wal", "-shm"):
         path.with_name(path.name + suffix).unlink(missing_ok=True)
 
 
-def _require_idle(path: Path, action: str) -> None:
+def require_idle(path: Path, action: str) -> None:
     if is_shipped(path):
         raise InputError(f"{path.stem} ships with kerneltui, so it cannot be {action}")
     if engine_alive(path):

@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import os
 import time
 import zlib
 from collections.abc import AsyncIterator, Iterable, Sequence
@@ -14,6 +15,7 @@ import msgspec
 
 from kerneltui.records.base import Ref
 from kerneltui.records.candidate import Candidate
+from kerneltui.records.errors import InputError
 from kerneltui.records.events import Entry, Event, SessionCreated, Source
 from kerneltui.records.fold import apply, fold
 from kerneltui.records.hardware import Sample
@@ -22,6 +24,7 @@ from kerneltui.store.lock import engine_alive
 
 APPLICATION_ID = 0x4B545549  # "KTUI"
 VERSION = 1
+PAGE = 2000  # events that are decoded at a time
 SCHEMA = f"""
 PRAGMA application_id = {APPLICATION_ID};
 PRAGMA user_version = {VERSION};
@@ -49,13 +52,30 @@ class SessionFile:
     async def create(cls, path: Path, created: SessionCreated) -> Self:
         path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
         path.touch(mode=0o600, exist_ok=False)
-        file = await cls.open(path)
+        file = await cls._connect(path, writable=True)
         await file._db.executescript(SCHEMA)
         await file.append(created)
         return file
 
     @classmethod
     async def open(cls, path: Path, writable: bool = True) -> Self:
+        """Raises InputError unless the file is a session that this release can read."""
+        if not os.access(path, os.R_OK) or not path.is_file():
+            raise InputError(f"cannot read {path}")
+        file = await cls._connect(path, writable and os.access(path, os.W_OK))
+        try:
+            [(kind, version)] = await file._read("SELECT * FROM pragma_application_id, pragma_user_version", ())
+            if kind != APPLICATION_ID:
+                raise InputError(f"{path} is not a kerneltui session")
+            if version > VERSION:
+                raise InputError(f"{path} was written by a newer kerneltui. Upgrade to open it")
+        except BaseException:
+            await file.close()
+            raise
+        return file
+
+    @classmethod
+    async def _connect(cls, path: Path, writable: bool) -> Self:
         uri = f"{path.absolute().as_uri()}?mode={'rw' if writable else 'ro'}"
         return cls(path, await aiosqlite.connect(uri, uri=True, timeout=30, isolation_level=None), writable)
 
@@ -90,10 +110,12 @@ class SessionFile:
 
     async def load(self, until: int | None = None) -> Session:
         """The session now, or as of an event. Now, a session whose engine is dead reads as stopped."""
-        if until is not None:
-            return fold(await self.entries(until=until))
-        session = fold(await self.entries(until=1))
-        await self.refresh(session)
+        session, last = fold(await self.entries(until=1)), 2**62 if until is None else until
+        while page := await self.entries(session.last_event, min(last, session.last_event + PAGE)):
+            for entry in page:
+                apply(session, entry)
+        if until is None:
+            await self.refresh(session)
         return session
 
     async def refresh(self, session: Session) -> list[Entry]:
@@ -161,7 +183,10 @@ class SessionFile:
 
     async def _read(self, sql: str, values: Sequence[object]) -> list[Any]:
         async with self._turn:
-            return list(await self._db.execute_fetchall(sql, values))
+            try:
+                return list(await self._db.execute_fetchall(sql, values))
+            except aiosqlite.DatabaseError as error:
+                raise InputError(f"{self.path} cannot be read as a session: {error}") from None
 
     async def _write(self, sql: str, rows: Iterable[Sequence[object]]) -> None:
         async with self._transaction():

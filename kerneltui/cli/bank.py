@@ -1,0 +1,92 @@
+"""kerneltui bank"""
+
+import json
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from kerneltui.cli import options
+from kerneltui.cli.text import print_table
+
+if TYPE_CHECKING:
+    from kerneltui.search.audit import Finding
+
+
+@click.group("bank")
+def command() -> None:
+    """Add kernels to the bank, or judge its best again."""
+
+
+@command.command()
+@click.argument("names", metavar="NAME...", nargs=-1, required=True, shell_complete=options.complete_session)
+@click.option(
+    "--to", type=click.Path(file_okay=False, path_type=Path), help="A folder of problems. [default: your bank]"
+)
+@click.option("--branch", "ends", multiple=True, metavar="ID", help="The line that ends here. [default: the best]")
+@click.option(
+    "--sides", type=options.ANY_COUNT, default=3, show_default=True, metavar="N", help="Side branches to add."
+)
+def add(names: tuple[str, ...], to: Path | None, ends: tuple[str, ...], sides: int) -> None:
+    """Add a session's winning line and its instructive side branches."""
+    import asyncio
+
+    from kerneltui.records.errors import InputError
+    from kerneltui.search.deposit import deposit
+    from kerneltui.store.catalog import find_session
+    from kerneltui.store.file import SessionFile
+
+    async def add_from(path: Path) -> list[Path]:
+        async with await SessionFile.open(path, writable=False) as file:
+            return await deposit(file, await file.load(), to, sides, ends)
+
+    for path in [find_session(name) for name in names]:
+        try:
+            added = asyncio.run(add_from(path))
+        except OSError as error:
+            raise InputError(f"cannot write {error.filename}: {error.strerror}") from None
+        click.echo("\n".join(f"added {entry}" for entry in added) or f"the bank already has the kernels of {path.stem}")
+
+
+@command.command()
+@click.argument("problems", metavar="[PROBLEM]...", nargs=-1, shell_complete=options.complete_problem)
+@click.option("--target", type=click.Choice(["auto", "cuda", "cpu"]), default="auto", help="Where kernels run.")
+@click.option("--top", type=options.COUNT, default=2, show_default=True, metavar="N", help="Entries to try a problem.")
+@click.option("--all", "every", is_flag=True, help="Judge every entry, and print a row for each.")
+@click.option("--compile/--no-compile", "compiled", default=True, help="Time torch.compile too, which is slow.")
+@click.option("--json", "as_json", is_flag=True, help="Print one object a line.")
+def judge(problems: tuple[str, ...], target: str, top: int, every: bool, compiled: bool, as_json: bool) -> None:
+    """Judge the bank's best kernels again on this device, and print the table."""
+    import asyncio
+
+    from kerneltui.hardware.targets import choose_target
+    from kerneltui.judge.problem import load_problem, shipped_problems
+    from kerneltui.search.audit import audit, fastest
+
+    def note(text: str) -> None:
+        click.echo(text, err=True)
+
+    chosen, why = choose_target("cuda" if target == "cuda" else "cpu" if target == "cpu" else "auto")
+    note(f"target {chosen}: {why}")
+    loaded = [load_problem(name, confirm=options.confirm_url) for name in problems or shipped_problems()]
+    groups = asyncio.run(audit(loaded, chosen, None if every else top, compiled, note))
+    findings = [finding for group in groups for finding in (group if every else fastest(group))]
+    if as_json:
+        for finding in findings:
+            click.echo(json.dumps(finding.as_json()))
+    elif findings:
+        device = findings[0].baseline.device
+        click.echo(f"{device.name}, {device.software}")
+        header = ["problem", "entry", "ms", "error", "of eager", "of torch.compile", "of the limit"]
+        print_table(header, [_row(finding) for finding in findings])
+    sys.exit(0 if findings and all(finding.verdict.speedup for finding in findings) else 1)
+
+
+def _row(finding: "Finding") -> list[str]:
+    verdict, names = finding.verdict, [finding.problem, finding.entry]
+    if not verdict.speedup or not verdict.timing:
+        return [*names, verdict.outcome, "-", "-", "-", "-"]
+    shares = (verdict.speedup, finding.over_compiled, verdict.limit_share)
+    error = "-" if verdict.error is None else f"{verdict.error:.1e}"
+    return [*names, f"{verdict.timing.time_ms:.4g}", error, *(f"{share:.0%}" if share else "-" for share in shares)]

@@ -1,0 +1,37 @@
+"""kerneltui list"""
+
+import json
+
+import click
+
+
+@click.command("list")
+@click.option("--json", "as_json", is_flag=True, help="Print an array of objects.")
+def command(as_json: bool) -> None:
+    """List your sessions and the shipped ones."""
+    import asyncio
+
+    from kerneltui.cli.summary import read_session, summary_json
+    from kerneltui.cli.text import print_table
+    from kerneltui.records.errors import KerneltuiError
+    from kerneltui.store import catalog
+
+    objects, rows = [], []
+    for path in catalog.session_paths():
+        try:
+            session = asyncio.run(read_session(path))
+        except KerneltuiError as error:
+            click.echo(f"kerneltui: skipped a file: {error}", err=True)
+            continue
+        shipped = catalog.is_shipped(path)
+        objects.append(summary_json(path.stem, session) | {"shipped": shipped})
+        device = session.baseline.device.name if session.baseline else session.config.target
+        best = f"{session.branches[session.best].speedup:.0%}" if session.best else "-"
+        state = "shipped" if shipped else session.state
+        rows.append([path.stem, session.problem.name, device, state, session.finished_rounds, best])
+    if as_json:
+        click.echo(json.dumps(objects))
+    elif rows:
+        print_table(["name", "problem", "device", "state", "rounds", "best"], rows)
+    else:
+        click.echo("No sessions yet. For a first search: kerneltui run softmax")

@@ -1,0 +1,20 @@
+"""kerneltui problems"""
+
+import click
+
+
+@click.command("problems")
+def command() -> None:
+    """List the shipped problems, and how many kernels the bank has for each."""
+    import ast
+
+    from kerneltui.cli.text import print_table
+    from kerneltui.judge.problem import load_problem, shipped_problems
+    from kerneltui.search.bank import read_shelf
+
+    rows = []
+    for name in shipped_problems():
+        problem = load_problem(name).problem
+        about = (ast.get_docstring(ast.parse(problem.source)) or "").partition("\n")[0]
+        rows.append([name, len(read_shelf(problem, "cuda").entries), len(read_shelf(problem, "cpu").entries), about])
+    print_table(["problem", "cuda", "cpu", "what it computes"], rows)

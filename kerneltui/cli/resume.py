@@ -1,0 +1,80 @@
+"""kerneltui resume"""
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from kerneltui.cli import options
+from kerneltui.cli.attach import has_terminal, watch
+from kerneltui.records.errors import KerneltuiError
+
+if TYPE_CHECKING:
+    from kerneltui.search.launch import Changes
+    from kerneltui.search.stages import Stage
+
+
+@click.command("resume")
+@click.argument("names", metavar="NAME...", nargs=-1, required=True, shell_complete=options.complete_session)
+@options.model_options
+@options.search_options
+@click.option("--timeout", type=float, metavar="SECONDS", help="To run one branch.")
+@click.option("--data", type=click.Path(exists=True, file_okay=False, resolve_path=True), help="The problem's files.")
+@options.engine_options
+def command(
+    names: tuple[str, ...],
+    models: tuple[str, ...],
+    base_url: str | None,
+    price: tuple[float, float] | None,
+    data: str | None,
+    gpus: tuple[int, ...],
+    ray: str | None,
+    notify: str | None,
+    headless: bool,
+    stage: "Stage | None",
+    **config: Any,
+) -> None:
+    """Go on with stopped or finished searches, all at once.
+
+    Each keeps its models and settings, but for those given here. --rounds is the new total.
+    """
+    import asyncio
+
+    from kerneltui.search.launch import Changes, start_engine
+    from kerneltui.search.stages import EngineOptions
+    from kerneltui.store.catalog import find_session
+
+    given = {key: value for key, value in config.items() if value is not None}
+    changes = Changes(models, base_url, price, given, data or "", notify or "")
+    engine = EngineOptions(gpus, ray, stage, headless or bool(stage) or not has_terminal())
+    ready, status = [], 0
+    for path in dict.fromkeys(map(find_session, names)):
+        try:
+            _change(path, changes, check=stage != "judge")
+            if not engine.headless:
+                asyncio.run(start_engine(path, engine))
+            ready.append(path)
+        except KerneltuiError as error:  # the other sessions still get their turn on the machine
+            click.echo(f"kerneltui: {f'{path.stem}: ' if len(names) > 1 else ''}{error}", err=True)
+            status = max(status, error.exit_status)
+    if ready and engine.headless:
+        from kerneltui.cli.progress import run_here
+
+        status = max(status, run_here(ready, engine))
+    elif ready:
+        watch(ready[0] if len(ready) == 1 else None)
+    sys.exit(status)
+
+
+def _change(path: Path, changes: "Changes", check: bool) -> None:
+    import asyncio
+
+    import msgspec
+
+    from kerneltui.search.launch import PriceNeededError, change_session
+
+    try:
+        asyncio.run(change_session(path, changes, check))
+    except PriceNeededError as error:
+        _change(path, msgspec.structs.replace(changes, price=options.ask_price(error)), check)

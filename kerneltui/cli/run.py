@@ -1,0 +1,117 @@
+"""kerneltui run"""
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from kerneltui.cli import options
+from kerneltui.cli.attach import has_terminal, watch
+
+if TYPE_CHECKING:
+    from kerneltui.search.launch import NewSearch
+    from kerneltui.search.stages import EngineOptions, Stage
+
+
+@click.command("run")
+@click.argument("problem", required=False, shell_complete=options.complete_problem)
+@click.option("--name", default="", metavar="NAME", help="Of the session. [default: the problem's]")
+@options.problem_options
+@options.model_options
+@click.option("--seed", "seeds", multiple=True, type=Path, metavar="CANDIDATE", help="Start from your own kernel.")
+@click.option("--from", "origin", metavar="NAME[:ID]", help="Take a session's problem, and its best or that branch.")
+@click.option("--fresh", is_flag=True, default=None, help="Start from nothing, without the bank.")
+@click.option("--hint", "hints", multiple=True, metavar="TEXT", help="An idea for round 0, word for word.")
+@options.search_options
+@options.engine_options
+def command(
+    problem: str | None,
+    name: str,
+    sets: tuple[str, ...],
+    also: tuple[str, ...],
+    models: tuple[str, ...],
+    base_url: str | None,
+    price: tuple[float, float] | None,
+    seeds: tuple[Path, ...],
+    origin: str | None,
+    hints: tuple[str, ...],
+    gpus: tuple[int, ...],
+    ray: str | None,
+    notify: str | None,
+    headless: bool,
+    stage: "Stage | None",
+    **config: Any,
+) -> None:
+    """Start a search and watch it.
+
+    PROBLEM is a shipped name, a path or an https URL. With no model, ideas and branches come from the bank.
+    """
+    from kerneltui.search.launch import NewSearch
+    from kerneltui.search.stages import EngineOptions
+    from kerneltui.store.catalog import find_session
+
+    if not problem and not origin:
+        raise click.UsageError("name a PROBLEM. `kerneltui problems` lists the shipped ones")
+    session, _, branch = (origin or "").rpartition(":") if ":" in (origin or "") else (origin, "", "")
+    new = NewSearch(
+        problem or "",
+        name,
+        sets,
+        also,
+        models or None,
+        base_url,
+        price,
+        config,
+        seeds,
+        hints,
+        origin=find_session(session) if session else None,
+        origin_branch=branch or None,
+        notify=notify or "",
+        stage=stage,
+        remote=bool(ray),
+    )
+    _start(_create(new), EngineOptions(gpus, ray, stage, headless or bool(stage) or not has_terminal()))
+
+
+def _create(new: "NewSearch") -> Path:
+    import asyncio
+
+    import msgspec
+
+    from kerneltui.cli.checkup.quick import quick_check
+    from kerneltui.records.hardware import Target
+    from kerneltui.search.launch import PriceNeededError, create_session
+
+    def check(target: Target) -> None:
+        for warning in quick_check(target):
+            click.echo(f"kerneltui: {warning}", err=True)
+
+    try:
+        return asyncio.run(create_session(new, options.confirm_url, check))
+    except PriceNeededError as error:
+        return _create(msgspec.structs.replace(new, price=options.ask_price(error)))
+
+
+def _start(path: Path, engine: "EngineOptions") -> None:
+    import asyncio
+
+    from kerneltui.records.errors import KerneltuiError
+    from kerneltui.search.launch import discard_if_unmeasured, start_engine
+
+    if engine.headless:
+        from kerneltui.cli.progress import run_here
+
+        if status := run_here([path], engine):
+            asyncio.run(discard_if_unmeasured(path))
+        sys.exit(status)
+    click.echo(f"{path.stem}: loading the problem and timing PyTorch…", err=True)
+    try:
+        asyncio.run(start_engine(path, engine, until_measured=True))
+    except KerneltuiError:
+        asyncio.run(discard_if_unmeasured(path))
+        raise
+    except KeyboardInterrupt:
+        click.echo(f"\nThe search goes on. To end it: kerneltui steer {path.stem} stop", err=True)
+        return
+    watch(path)

@@ -1,0 +1,91 @@
+"""kerneltui show"""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+
+import click
+
+from kerneltui.cli.options import complete_session
+from kerneltui.cli.text import line, result
+from kerneltui.records.errors import InputError
+from kerneltui.records.session import Branch, Idea, Session
+
+
+@click.command("show")
+@click.argument("name", shell_complete=complete_session)
+@click.option("--json", "as_json", is_flag=True, help="Print one object.")
+@click.option("--branch", metavar="ID", help="Print this branch's idea, diagnosis and source. `best` names the best.")
+def command(name: str, as_json: bool, branch: str | None) -> None:
+    """Print a session's state, ideas and branches."""
+    import asyncio
+
+    from kerneltui.cli.summary import read_session, session_json
+    from kerneltui.store.catalog import find_session
+
+    if as_json and branch:
+        raise click.UsageError("--json prints the whole session, so it cannot go with --branch")
+    path = find_session(name)
+    session = asyncio.run(read_session(path))
+    if as_json:
+        click.echo(json.dumps(session_json(path.stem, session)))
+    elif branch:
+        click.echo(asyncio.run(_one_branch(path, session, branch)))
+    else:
+        click.echo("\n".join(_overview(path.stem, session)))
+
+
+def _overview(name: str, session: Session) -> Iterator[str]:
+    from kerneltui.cli.summary import spending
+    from kerneltui.search.seeds import choose_seeds
+
+    config, baseline = session.config, session.baseline
+    yield line(f"{name}: {session.problem.name} on {baseline.device.name if baseline else config.target}")
+    yield line(f"{session.state}: {session.reason}" if session.reason else session.state)
+    yield f"{session.finished_rounds} of {config.rounds} rounds, {spending(session.usage)}"
+    if baseline:
+        compiled = f", torch.compile {ms:.4g} ms" if session.compiled and (ms := session.compiled.time_ms) else ""
+        yield f"eager {baseline.eager_ms:.4g} ms{compiled}, limit {baseline.limit_ms:.4g} ms, grade {baseline.grade}"
+    if session.best:
+        yield f"best {session.best}: {result(session.branches[session.best])}"
+    if not session.open_round and session.state != "done" and (seeds := choose_seeds(session)):
+        yield f"next seeds: {', '.join(seeds)}"
+    waits = "" if config.models else ", waiting for a model"
+    yield from (f"hint{waits}: {line(hint.text)}" for hint in session.hints.values())
+    yield from (f"standing rule: {line(rule.text)}" for rule in session.rules.values())
+    number = None
+    for idea in sorted(session.ideas.values(), key=lambda idea: idea.round):
+        if idea.round != number:
+            yield f"\nround {(number := idea.round)}"
+        where = f" on {idea.parent}" if idea.parent else ""
+        label = line(idea.category) or idea.origin
+        yield f"  {idea.id}{where} [{label}] {line(idea.title, 200)}{_marks(session, idea)}"
+        for branch in (session.branches[key] for key in idea.branches):
+            how = f"{branch.kind} of {branch.parent}" if branch.kind in ("repair", "tune") else line(branch.model)
+            yield f"    {branch.id} ({how}) {result(branch, 100)}{_marks(session, branch)}"
+
+
+def _marks(session: Session, node: Idea | Branch) -> str:
+    marks = {"best": node.id == session.best, "pruned": node.pruned, "promoted": getattr(node, "promoted", False)}
+    return "".join(f"  [{mark}]" for mark, holds in marks.items() if holds)
+
+
+async def _one_branch(path: Path, session: Session, key: str) -> str:
+    from kerneltui.judge.candidate import KERNEL_FILE
+    from kerneltui.judge.directives import bake
+    from kerneltui.search.diagnosis import diagnose
+    from kerneltui.store.file import SessionFile
+
+    if not (branch := session.branches.get(session.best or "" if key == "best" else key)) or not session.baseline:
+        raise InputError(f"{path.stem} has no branch {key}")
+    idea = session.ideas[branch.idea]
+    parts = [f"{branch.id}, round {branch.round}, by {branch.model}: {idea.title}", idea.rationale]
+    parts.append("\n".join(diagnose(session.baseline, branch)))
+    if branch.source:
+        async with await SessionFile.open(path, writable=False) as file:
+            candidate = await file.candidate(branch.source)
+        parts.append(f"--- {KERNEL_FILE[session.config.target]}\n{bake(candidate.kernel, candidate.tune)}")
+        parts.append(f"--- model.py\n{candidate.model}")
+    return "".join(
+        char if char.isprintable() or char in "\n\t" else "\ufffd" for char in "\n\n".join(filter(None, parts))
+    )

@@ -1,0 +1,84 @@
+"""A session as `list` and `show` report it."""
+
+from pathlib import Path
+
+from kerneltui.records.models import Usage
+from kerneltui.records.session import Branch, Idea, Session
+from kerneltui.records.verdict import verdict_json
+from kerneltui.store.file import SessionFile
+
+
+async def read_session(path: Path) -> Session:
+    async with await SessionFile.open(path, writable=False) as file:
+        return await file.load()
+
+
+def spending(usage: Usage) -> str:
+    cost = "" if usage.cost_usd is None else f", ${usage.cost_usd:.2f}"
+    return f"{'about ' if usage.estimated else ''}{usage.tokens:,} tokens{cost}"
+
+
+def summary_json(name: str, session: Session) -> dict[str, object]:
+    usage, baseline = session.usage, session.baseline
+    return {
+        "name": name,
+        "problem": session.problem.name,
+        "target": session.config.target,
+        "device": baseline and baseline.device.name,
+        "state": session.state,
+        "stop_reason": (session.reason or None) if session.state in ("stopped", "done") else None,
+        "waiting_reason": session.reason if session.state == "waiting" else None,
+        "rounds": session.finished_rounds,
+        "best": session.best,
+        "best_speedup": session.branches[session.best].speedup if session.best else None,
+        "eager_ms": baseline and baseline.eager_ms,
+        "compiled_ms": session.compiled and session.compiled.time_ms,
+        "limit_ms": baseline and baseline.limit_ms,
+        "hints": [hint.text for hint in session.hints.values()],
+        "rules": [rule.text for rule in session.rules.values()],
+        "usage": {
+            "input_tokens": usage.input_tokens,
+            "output_tokens": usage.output_tokens,
+            "cost_usd": usage.cost_usd,
+            "cached_tokens": usage.cached_tokens,
+            "reasoning_tokens": usage.reasoning_tokens,
+            "estimated": usage.estimated,
+        },
+    }
+
+
+def session_json(name: str, session: Session) -> dict[str, object]:
+    return summary_json(name, session) | {
+        "ideas": [_idea_json(idea) for idea in session.ideas.values()],
+        "branches": [_branch_json(branch) for branch in session.branches.values()],
+    }
+
+
+def _idea_json(idea: Idea) -> dict[str, object]:
+    return {
+        "id": idea.id,
+        "round": idea.round,
+        "title": idea.title,
+        "category": idea.category or None,
+        "origin": idea.origin,
+        "parent": idea.parent,
+        "model": idea.model or None,
+        "rationale": idea.rationale,
+        "pruned": idea.pruned,
+    }
+
+
+def _branch_json(branch: Branch) -> dict[str, object]:
+    return {
+        "id": branch.id,
+        "round": branch.round,
+        "idea": branch.idea,
+        "parent": branch.parent,
+        "model": branch.model,
+        "pruned": branch.pruned,
+        "promoted": branch.promoted,
+        "kind": branch.kind,
+        "stage": branch.stage,
+        "same_as": branch.same_as,
+        "tune": branch.source.tune if branch.source else {},
+    } | verdict_json(branch.id, branch.verdict)

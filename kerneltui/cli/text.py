@@ -1,0 +1,30 @@
+"""Plain text for the terminal."""
+
+from collections.abc import Sequence
+
+import click
+
+from kerneltui.records.session import Branch
+
+
+def line(text: str, size: int = 10_000) -> str:
+    """Text from a model or a compiler as one line, with no escape code."""
+    clean = "".join(char if char.isprintable() else "\ufffd" for char in " ".join(text.split()))
+    return clean if len(clean) <= size else f"{clean[: size - 1]}…"
+
+
+def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    cells = [[line(str(cell)) for cell in row] for row in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        click.echo("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+
+def result(branch: Branch, size: int = 160) -> str:
+    verdict = branch.verdict
+    if not verdict:
+        return branch.stage
+    if not (branch.speedup and verdict.timing):
+        return f"{verdict.outcome}: {line(verdict.reason, size)}"
+    limit = f", {verdict.limit_share:.0%} of the limit" if verdict.limit_share else ""
+    return f"{branch.speedup:.0%} of eager ({verdict.timing.time_ms:.4g} ms{limit})"

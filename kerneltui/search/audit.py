@@ -1,0 +1,76 @@
+"""Judges bank entries again on the device at hand."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+
+from kerneltui.judge.interface import JudgeSpec
+from kerneltui.judge.problem import LoadedProblem
+from kerneltui.records.base import Record
+from kerneltui.records.hardware import Target
+from kerneltui.records.problem import Baseline
+from kerneltui.records.verdict import Verdict, verdict_json
+from kerneltui.search.bank import read_shelf
+from kerneltui.search.history import clip
+from kerneltui.search.parts import Parts
+from kerneltui.search.settings import load_settings
+from kerneltui.search.stages import EngineOptions
+
+AT_ONCE = {"cuda": 4, "cpu": 1}  # problems: judges take turns on a GPU, and torch.compile is mostly host work
+
+
+class Finding(Record):
+    problem: str
+    entry: str
+    verdict: Verdict
+    baseline: Baseline
+    compiled_ms: float | None
+
+    @property
+    def over_compiled(self) -> float | None:
+        timing = self.verdict.timing if self.verdict.speedup else None
+        return self.compiled_ms / timing.time_ms if timing and self.compiled_ms else None
+
+    def as_json(self) -> dict[str, object]:
+        facts = {
+            "device": self.baseline.device.name,
+            "compiled_ms": self.compiled_ms,
+            "limit_ms": self.baseline.limit_ms,
+        }
+        return {"problem": self.problem} | verdict_json(self.entry, self.verdict) | facts
+
+
+def fastest(findings: list[Finding]) -> list[Finding]:
+    return sorted(findings, key=lambda finding: -(finding.verdict.speedup or 0.0))[:1]
+
+
+async def audit(
+    problems: Sequence[LoadedProblem], target: Target, top: int | None, compiled: bool, note: Callable[[str], None]
+) -> list[list[Finding]]:
+    """The findings on each problem's `top` likeliest entries, or with None on all of them."""
+    parts, include_dirs, room = Parts(), load_settings().include_dirs, asyncio.Semaphore(AT_ONCE[target])
+
+    async def one(loaded: LoadedProblem) -> list[Finding]:
+        name, shelf = loaded.problem.name, read_shelf(loaded.problem, target)
+        if not shelf.entries:
+            note(f"{name}: the bank has no {target} kernels" + "".join(f"; skipped {why}" for why in shelf.skipped))
+            return []
+        async with room:
+            judges = parts.judges(JudgeSpec(loaded.problem, target, data_dir=loaded.data_dir), EngineOptions(), note)
+            try:
+                baseline = await judges.start()
+                shelf = shelf.fitting(baseline.device)
+                for why in shelf.skipped:
+                    note(f"{name}: skipped {why}")
+                entries = shelf.favourites(top) if top else list(shelf.entries.values())
+                builder = parts.builder(baseline.device, include_dirs)
+                builds = await asyncio.gather(*(builder.build(entry.candidate) for entry in entries))
+                verdicts = [build.failure or await judges.judge(build) for build in builds]
+                compiled_ms = (await judges.time_compiled()).time_ms if compiled and entries else None
+            finally:
+                await judges.close()
+        for entry, verdict in zip(entries, verdicts, strict=True):
+            said = f"{verdict.speedup:.0%} of eager" if verdict.speedup else clip(verdict.reason, 300)
+            note(f"{name}: {entry.name} {verdict.outcome}: {said}")
+        return [Finding(name, e.name, v, baseline, compiled_ms) for e, v in zip(entries, verdicts, strict=True)]
+
+    return await asyncio.gather(*map(one, problems))

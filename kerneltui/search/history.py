@@ -1,0 +1,56 @@
+"""What was tried and how it went, in a bounded number of lines. Pure."""
+
+from collections import Counter
+
+from kerneltui.records.session import Branch, Idea, Session
+
+LATEST = 28  # ideas listed from the end
+MEMORABLE = 6  # of the older ones: this many of the largest gains, and as many that the operator pruned
+
+
+def best_of(session: Session, idea: Idea) -> Branch | None:
+    correct = [branch for branch in (session.branches[b] for b in idea.branches) if branch.speedup]
+    return max(correct, key=lambda branch: branch.speedup or 0.0, default=None)
+
+
+def gain(session: Session, idea: Idea) -> float | None:
+    """Of the idea's best branch over its seed: 0.25 is a quarter faster."""
+    best, seed = best_of(session, idea), session.branches.get(idea.parent or "")
+    return best.speedup / seed.speedup - 1 if best and best.speedup and seed and seed.speedup else None
+
+
+def history(session: Session) -> list[str]:
+    ideas = list(session.ideas.values())
+    older, latest = ideas[:-LATEST], ideas[-LATEST:]
+    winners = sorted(older, key=lambda idea: -(gain(session, idea) or 0.0))[:MEMORABLE]
+    pruned = [idea for idea in older if idea.id in session.cuts][-MEMORABLE:]
+    shown = {idea.id for idea in winners + pruned}
+    lines = [_line(session, idea) for idea in [idea for idea in older if idea.id in shown] + latest]
+    if rest := Counter(idea.category or "other" for idea in older if idea.id not in shown):
+        lines.insert(0, "older ideas, not listed: " + ", ".join(f"{n} {category}" for category, n in rest.items()))
+    return lines
+
+
+def _line(session: Session, idea: Idea) -> str:
+    where = f"round {idea.round}" + (f" on {idea.parent}" if idea.parent else "")
+    label = ", ".join(filter(None, [idea.category, {"operator": "operator's", "bank": "bank"}.get(idea.origin)]))
+    return f"{where} [{label or 'other'}] {clip(idea.title, 160)} -> {_outcome(session, idea)}"
+
+
+def _outcome(session: Session, idea: Idea) -> str:
+    verdicts = [verdict for b in idea.branches if (verdict := session.branches[b].verdict)]
+    best = best_of(session, idea)
+    if best and best.verdict and (timing := best.verdict.timing):
+        change = gain(session, idea)
+        said = f"{best.id} {timing.time_ms:.4g} ms" + ("" if change is None else f", {change:+.1%} speed over its seed")
+    elif verdicts:
+        said = f"never correct ({verdicts[-1].outcome}: {clip(verdicts[-1].reason, 140)})"
+    else:
+        said = "not judged" if idea.pruned else "being tried now"
+    rejected = idea.pruned or (best and best.pruned)
+    return said + ("; pruned by the operator" if rejected else "")
+
+
+def clip(text: str, size: int) -> str:
+    line = " ".join(text.split())
+    return line if len(line) <= size else f"{line[: size - 1]}…"

@@ -1,0 +1,125 @@
+"""The start of a round: its seeds, the operator's hints, ideas from a model or the bank, and their branches."""
+
+from collections.abc import Sequence
+
+from kerneltui.llm.replies import ProposedIdea, parse_ideas
+from kerneltui.records import events as ev
+from kerneltui.records.models import ModelSpec
+from kerneltui.records.session import Round
+from kerneltui.search.asking import Asker
+from kerneltui.search.history import clip
+from kerneltui.search.journal import Journal, all_of, first_of
+from kerneltui.search.prompting import Prompter
+from kerneltui.search.repeats import same_idea, spent_titles
+from kerneltui.search.seeds import choose_seeds, next_entries
+from kerneltui.search.stages import ideas_due, plural, unbranched
+
+
+class Ideas:
+    def __init__(self, journal: Journal, asker: Asker, prompter: Prompter) -> None:
+        self._journal, self._session, self._asker, self._prompter = journal, journal.session, asker, prompter
+
+    async def start_round(self) -> None:
+        session = self._session
+        number, seeds = len(session.rounds), choose_seeds(session)
+        entries = [] if session.config.models else next_entries(session, seeds)
+        await self._journal.record(
+            ev.RoundStarted(number, tuple(seeds)),
+            *self.from_hints(number),
+            *(from_entry(self._journal, entry, number, seed) for seed, entry in entries),
+        )
+
+    def from_hints(self, number: int) -> list[ev.IdeaAdded]:
+        """Each hint word for word, on its branch or else the best. With no model to write them, they wait."""
+        session, ideas = self._session, []
+        for key, hint in session.hints.items() if session.config.models else ():
+            parent = hint.on if hint.on and not session.branches[hint.on].pruned else session.best
+            ideas.append(
+                ev.IdeaAdded(self._journal.new_id("i"), number, hint.text, "operator", parent=parent, hint=key)
+            )
+        return ideas
+
+    async def ask(self, round_: Round) -> None:
+        """One request a seed, all at once."""
+        due = ideas_due(self._session, round_)
+        await all_of(first_of(self._ask_of(round_, seed), self._pruned(seed)) for seed in due)
+
+    async def _pruned(self, seed: str | None) -> None:
+        await self._journal.until(lambda: seed and self._session.branches[seed].pruned)
+
+    async def _ask_of(self, round_: Round, seed: str | None) -> None:
+        place = round_.seeds.index(seed) if seed else 0
+
+        def choose() -> ModelSpec:
+            thinkers = self._session.config.thinkers
+            return thinkers[(round_.number + place) % len(thinkers)]
+
+        async def digest(spec: ModelSpec, reply: str) -> Sequence[ev.Event]:
+            return self._keep_new(parse_ideas(reply), round_, seed, count or 0, spec.name)
+
+        def refuse(why: str) -> Sequence[ev.Event]:
+            return [ev.Noted(f"no ideas came for {seed or 'a first design'}: {why}", "warning")]
+
+        while not self._asker.blocked and (count := ideas_due(self._session, round_).get(seed)):
+            await self._asker.ask(choose, await self._prompter.ideas(seed, count, place), seed, digest, refuse)
+
+    def _keep_new(
+        self, proposed: list[ProposedIdea], round_: Round, seed: str | None, count: int, model: str
+    ) -> list[ev.Event]:
+        spent = spent_titles(self._session, seed)
+        events: list[ev.Event] = []
+        repeats = []
+        for idea in proposed:
+            if len(events) == count:
+                break
+            if any(same_idea(idea.title, title) for title in spent):
+                repeats.append(clip(idea.title, 60))
+                continue
+            spent.append(idea.title)
+            key = self._journal.new_id("i")
+            events.append(
+                ev.IdeaAdded(key, round_.number, idea.title, "model", idea.category, idea.rationale, seed, model)
+            )
+        if repeats:
+            events.append(ev.Noted(f"dropped {plural(len(repeats), 'repeated idea')}: {'; '.join(repeats[:5])}"))
+        return events
+
+    async def branch_out(self, round_: Round) -> None:
+        """Give each new idea its branches. The writers take turns."""
+        session, events = self._session, list[ev.Event]()
+        entries = {entry.name: entry for entry in session.bank.entries} if session.bank else {}
+        writers = session.config.writers
+        turn = round_.number
+        for idea in unbranched(session, round_):
+            if idea.entry:
+                events += written(
+                    self._journal, idea.id, round_.number, "bank", entries[idea.entry].source, idea.parent
+                )
+            elif writers and not self._asker.blocked:
+                for _ in range(session.config.branches):
+                    writer, turn = writers[turn % len(writers)], turn + 1
+                    key = self._journal.new_id("b")
+                    events.append(ev.BranchAdded(key, round_.number, idea.id, writer.name, idea.parent))
+        await self._journal.record(*events)
+
+
+def from_entry(journal: Journal, entry: ev.BankEntry, number: int, seed: str | None) -> ev.IdeaAdded:
+    key = journal.new_id("i")
+    return ev.IdeaAdded(
+        key, number, entry.title, "bank", entry.category, entry.rationale, seed, "bank", entry=entry.name
+    )
+
+
+def written(
+    journal: Journal,
+    idea: str,
+    number: int,
+    author: str,
+    source: ev.Source,
+    parent: str | None,
+    kind: ev.Kind = "write",
+    command: int | None = None,
+) -> list[ev.Event]:
+    """A branch that comes with its source."""
+    key = journal.new_id("b")
+    return [ev.BranchAdded(key, number, idea, author, parent, kind, command), ev.BranchWritten(key, source)]

@@ -1,0 +1,51 @@
+"""Runs the user's command when a search ends or needs the operator."""
+
+import asyncio
+import contextlib
+import os
+import signal
+
+from kerneltui.records import events as ev
+from kerneltui.records.session import Session
+
+SECONDS = 30.0  # that the command may take
+
+
+class Notifier:
+    def __init__(self, command: str, name: str) -> None:
+        self._command, self._name = command, name
+        self._running: set[asyncio.Task[None]] = set()
+
+    def __call__(self, session: Session, entry: ev.Entry) -> None:
+        match entry.event:
+            case ev.StateChanged("done" | "stopped" as state, reason):
+                self._send(state, reason)
+            case ev.Paused(reason) if reason:
+                self._send("waiting", reason)
+            case ev.GateChanged(deadline=None):
+                self._send("waiting", session.reason)
+
+    def _send(self, state: str, reason: str) -> None:
+        if self._command:
+            task = asyncio.create_task(self._run(state, reason))
+            self._running.add(task)
+            task.add_done_callback(self._running.discard)
+
+    async def _run(self, state: str, reason: str) -> None:
+        facts = {
+            "KERNELTUI_SESSION": self._name,
+            "KERNELTUI_STATE": state,
+            "KERNELTUI_REASON": reason.replace("\0", ""),
+        }
+        process = await asyncio.create_subprocess_shell(
+            self._command, stdin=asyncio.subprocess.DEVNULL, env=os.environ | facts, start_new_session=True
+        )
+        try:
+            await asyncio.wait_for(process.wait(), SECONDS)
+        except TimeoutError:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            await process.wait()
+
+    async def close(self) -> None:
+        await asyncio.gather(*self._running, return_exceptions=True)
