@@ -61,8 +61,8 @@ def _accounts(session: Session, key: Callable[[Branch], str], pays_for_ideas: st
             account.best_gain = max(account.best_gain or 0, gain(session, branch) or 0) or None
     for request in session.requests.values():
         asked = request.asked
-        name = key(session.branches[asked.branch]) if asked.task != "ideas" and asked.branch else None
-        name = name or pays_for_ideas or asked.model
+        written = session.branches.get(asked.branch or "") if asked.task != "ideas" else None
+        name = key(written) if written else pays_for_ideas or asked.model
         if request.answered:
             accounts.setdefault(name, Account(name)).usage += request.answered.usage
     return sorted(accounts.values(), key=lambda account: -(account.best_speedup or 0))

@@ -27,7 +27,7 @@ def first_dialect(spec: ModelSpec, url: str) -> Dialect:
 
 def request_body(spec: ModelSpec, dialect: Dialect, prompt: Prompt, cap: int | None) -> dict[str, object]:
     """The fewest fields that do the job: some endpoint refuses each of the others."""
-    body = (responses if dialect.responses else chat).request(prompt)
+    body = responses.request(prompt) if dialect.responses else chat.request(prompt)
     body |= {"model": spec.model or spec.name, "stream": dialect.stream}
     if not (dialect.stream and dialect.stream_options):
         body.pop("stream_options", None)

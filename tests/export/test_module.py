@@ -133,9 +133,8 @@ async def test_dropout_in_training_mode_is_left_to_the_reference(exported):
 
 
 async def test_a_candidate_that_keeps_its_weights_only_repacked_is_used_only_while_it_agrees(exported):
-    packing = "    def __init__(self, width):\n        super().__init__(width)\n"
-    packing += "        self.doubled = self.scale.detach() * 2\n        del self.scale\n"
-    package = await exported(change=lambda c: replace(c, model=c.model.replace("    doubled = None\n", packing)))
+    packing = "self.doubled = self.scale.detach() * 2; del self.scale; self.factor ="
+    package = await exported(change=lambda c: replace(c, model=c.model.replace("self.factor =", packing)))
     model = package.ModelNew(64)
     assert agrees(model)
     model.scale.add_(1)

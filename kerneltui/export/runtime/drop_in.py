@@ -5,8 +5,9 @@ import inspect
 import itertools
 import warnings
 import weakref
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any, TypeVar
 
 import torch
 
@@ -16,6 +17,7 @@ from kerneltui.export.runtime.library import BuildError
 from kerneltui.export.runtime.sources import MANIFEST, candidate_at, kernel_for, problem_at
 from kerneltui.judge.worker.weights import weights_of
 
+F = TypeVar("F", bound=Callable[..., Any])
 PACKAGE = __name__.rpartition(".")[0]
 TARGET: str = MANIFEST["target"]
 Reference: Any = problem_at(0).Model
@@ -34,14 +36,15 @@ class CarefulFollower(Follower):
 
     def _first_call(self, weights: Weights, inputs: Sequence[Any]) -> tuple[Any, Any]:
         instance, unplaced = self._new_instance(candidate_at(self._shape, self._device), weights)
-        output = instance(*inputs)
-        if unplaced:
-            reference, _ = self._new_instance(problem_at(self._shape).Model, weights)
-            wanted = reference(*substitute(inputs, torch.Tensor, torch.clone))
-            if distance(output, wanted) > 1:
-                _warn_once(f"the kernel does not follow the weight {unplaced[0]}")
-                return reference, wanted
-        return instance, output
+        if not unplaced:
+            return instance, instance(*inputs)
+        reference, _ = self._new_instance(problem_at(self._shape).Model, weights)
+        wanted = reference(*substitute(inputs, torch.Tensor, torch.clone))
+        with suppress(TypeError, ValueError):  # the binding refused a repacked weight that stayed on the CPU
+            if distance(output := instance(*inputs), wanted) <= 1:
+                return instance, output
+        _warn_once(f"the kernel does not follow the weight {unplaced[0]}")
+        return reference, wanted
 
 
 class Server:
@@ -122,9 +125,9 @@ class ModelNew(Reference):  # type: ignore[misc]
         return _device_refusal(device)
 
 
-def _at_trace_time(function: Any) -> Any:
+def _at_trace_time(function: F) -> F:
     """torch.compiler.assume_constant_result, without the seconds that it takes to import the compiler."""
-    function._dynamo_marked_constant = True
+    vars(function)["_dynamo_marked_constant"] = True
     return function
 
 

@@ -1,7 +1,7 @@
 """Keeps an instance of the candidate in step with a module's weights."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import torch
@@ -47,10 +47,20 @@ class Follower:
 
     def _new_instance(self, model_class: Any, weights: Weights) -> tuple[Any, list[str]]:
         """An instance with these weights, and the names of those that found no place in it."""
-        # With the reference's random state, and without moving the user's.
+        # The judge makes it on the device, so a tensor that its constructor makes may have to be there.
+        with suppress(RuntimeError, TypeError), self._device:
+            instance, unplaced = self._construct(model_class, weights)
+            if not (unplaced and self._on_gpu):
+                return instance, unplaced
+        return self._construct(
+            model_class, weights
+        )  # some code needs the CPU, and the reference drew its weights there
+
+    def _construct(self, model_class: Any, weights: Weights) -> tuple[Any, list[str]]:
+        """With the reference's random state, and without moving the user's."""
         with torch.inference_mode(False), torch.random.fork_rng(devices=[self._device] if self._on_gpu else []):
             torch.set_rng_state(self._random_state)
-            instance = model_class(*self._arguments).to(self._device).eval()
+            instance = model_class(*self._arguments).to(self._device).eval().requires_grad_(False)
             return instance, give_weights(instance, weights)
 
 
