@@ -1,6 +1,7 @@
 """Checks each model's key, name and context length. Nothing is spent."""
 
 import asyncio
+import difflib
 from collections.abc import AsyncIterator, Sequence
 
 from kerneltui.cli.checkup.finding import Finding
@@ -62,6 +63,9 @@ async def _check(check: str, spec: ModelSpec) -> Finding:
     if not offered:
         detail = f"{spec.base_url} answers but lists no models, so the key and the name are unchecked"
         return Finding(check, "warning", detail, "Check the address: most end in /v1")
+    if (name := spec.model or spec.name) not in offered:  # some servers answer to aliases, or to any name
+        nearest = ", ".join(difflib.get_close_matches(name, offered, n=5, cutoff=0))
+        return Finding(check, "warning", f"{spec.base_url} does not list {name!r}", f"The nearest it lists: {nearest}")
     if context and context < ENOUGH_CONTEXT:
         fix = f"Serve it with at least {ENOUGH_CONTEXT:,}, or choose another model"
         return Finding(

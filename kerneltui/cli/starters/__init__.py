@@ -105,9 +105,12 @@ def _input(name: str, info: TensorInfo, target: Target) -> Iterator[Argument]:
 
 
 def _allocation(output: TensorInfo, inputs: Sequence[tuple[str, TensorInfo]], target: Target) -> str:
-    """The shape of the only input that has it, else the numbers that were seen."""
+    """The shape of the only input that has it, else the numbers that were seen, with the first input's batch."""
     alike = [name for name, info in inputs if info.shape == output.shape]
-    shape = f"{alike[0]}.shape" if len(alike) == 1 else repr(output.shape or ())
+    sizes = [str(size) for size in output.shape or ()]
+    if inputs and output.shape and output.shape[:1] == (inputs[0][1].shape or ())[:1]:
+        sizes[0] = f"{inputs[0][0]}.shape[0]"
+    shape = f"{alike[0]}.shape" if len(alike) == 1 else f"[{', '.join(sizes)}]"
     device = f"{inputs[0][0]}.device" if inputs else f'"{target}"'
     return f"torch.empty({shape}, dtype=torch.{output.dtype}, device={device})"
 

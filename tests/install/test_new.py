@@ -1,0 +1,109 @@
+import json
+import re
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+from kerneltui.cli import cli
+from kerneltui.cli.starters import candidate_starter
+from kerneltui.judge.build import Builder, can_build
+from kerneltui.judge.prototypes import parse_prototypes
+from kerneltui.records.candidate import Candidate
+from kerneltui.records.hardware import Device
+from kerneltui.records.problem import Baseline, TensorInfo
+
+AWKWARD = """
+import torch
+
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = torch.nn.Sequential(torch.nn.Linear(8, 4), torch.nn.BatchNorm1d(4))
+
+    def forward(self, new, count, scale, flip, mode):
+        y = self.layers(new) * scale + count.sum(1, keepdim=True)
+        return (-y if flip else y), y.sum()
+
+def get_inputs():
+    return [torch.randn(16, 8), torch.randint(0, 3, (16, 2)), 0.5, True, "fast"]
+
+def get_init_inputs():
+    return []
+"""
+
+
+@pytest.fixture(autouse=True)
+def in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def kerneltui(*arguments):
+    return CliRunner().invoke(cli, arguments, catch_exceptions=False)
+
+
+def verdicts(*arguments):
+    result = kerneltui("eval", *arguments, "--json", "--target", "cpu")
+    return [json.loads(line) for line in result.stdout.splitlines()]
+
+
+def test_a_starter_candidate_is_correct_once_its_todo_is_filled_in():
+    assert kerneltui("new", "my op").exit_code == 0
+    assert kerneltui("new", "empty", "--for", "my op", "--target", "cpu", "--set", "rows=4").exit_code == 0
+    rms_norm = """
+        double squares = 0;
+        for (int64_t j = 0; j < x_dim1; ++j) squares += std::pow(x[i / x_dim1 * x_dim1 + j], 2);
+        out[i] = x[i] / std::sqrt(squares / x_dim1 + 1e-6) * weight[i % x_dim1];
+    """
+    Path("filled").mkdir()
+    Path("filled/model.py").write_text(Path("empty/model.py").read_text())
+    Path("filled/kernel.cpp").write_text(Path("empty/kernel.cpp").read_text().replace("out[i] = 0;", rms_norm))
+    empty, filled = verdicts("my op", "empty", "filled", "--set", "rows=4,features=33")
+    assert (empty["verdict"], filled["verdict"]) == ("wrong", "correct")
+
+
+def test_scalars_nested_weights_tuples_and_reserved_names_reach_the_kernel():
+    Path("awkward.py").write_text(AWKWARD)
+    assert kerneltui("new", "mine", "--for", "awkward.py", "--target", "cpu").exit_code == 0
+    taken = parse_prototypes(Path("mine/kernel.cpp").read_text())["forward"].parameters
+    assert [(p.name, p.type, p.pointer) for p in taken[:5]] == [
+        ("new2", "float32", True),
+        ("count2", "int64", True),
+        ("scale", "float64", False),
+        ("flip", "bool", False),
+        ("layers_0_weight", "float32", True),
+    ]
+    (verdict,) = verdicts("awkward.py", "mine")
+    assert verdict["verdict"] == "wrong", verdict["reason"]
+
+
+@pytest.mark.skipif(not can_build("cuda"), reason="needs nvcc")
+async def test_a_cuda_starter_compiles_and_takes_what_its_model_passes():
+    device = Device("cuda", "A100", "sm_80")
+    inputs = (TensorInfo("q", "bfloat16", (2, 3)), TensorInfo("float", "-3"), TensorInfo("mask", "bool", (3,)))
+    outputs = (TensorInfo("output", "float16", (2, 3)), TensorInfo("output", "complex64", ()))
+    files = candidate_starter("p", Baseline(device, "tf32", "tf32", 0, 1, 1, inputs=inputs, outputs=outputs), "cuda")
+    build = await Builder(device).build(Candidate(files["model.py"], files["kernel.cu"]))
+    assert build.failure is None
+    *taken, stream = parse_prototypes(files["kernel.cu"])["forward"].parameters
+    assert stream.type == "stream"
+    assert len(taken) == len(re.findall(r"^ {12}\S", files["model.py"], re.M)) == 9
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["mine/model.py"], "exists already"),
+        (["mine", "--for", "softmax"], "exists already"),
+        (["mine/model.py/deeper"], "a file stands where"),
+        (["other.py", "--for", "softmax"], "give a folder"),
+        (["other", "--for", "softmux"], "Did you mean softmax"),
+        (["other", "--set", "rows=3"], "need --for"),
+    ],
+)
+def test_bad_requests_are_refused_and_change_nothing(arguments, message):
+    Path("mine").mkdir()
+    Path("mine/model.py").write_text("precious")
+    result = kerneltui("new", *arguments)
+    assert result.exit_code == 2 and message in result.stderr
+    assert {str(path): path.read_text() for path in Path().rglob("*.*")} == {"mine/model.py": "precious"}
