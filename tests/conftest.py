@@ -1,11 +1,35 @@
+import os
+
 import pytest
+
+from kerneltui.hardware.targets import cuda_lacks
+
+
+def pytest_collection_modifyitems(items):
+    if lacking := cuda_lacks():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason=lacking))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_machine(tmp_path_factory):
+    """Builds are shared between tests. Without a GPU, tests neither wait for a user's timings nor hold them up."""
+    with pytest.MonkeyPatch.context() as patch:
+        if "KERNELTUI_CACHE" not in os.environ:
+            patch.setenv("KERNELTUI_CACHE", str(tmp_path_factory.mktemp("cache")))
+        if cuda_lacks():
+            patch.setenv("KERNELTUI_LOCKS", str(tmp_path_factory.mktemp("locks")))
+        yield
 
 
 @pytest.fixture(autouse=True)
 def private_home(tmp_path, monkeypatch):
     """No test sees the user's sessions, settings, keys or endpoint."""
+    for name in [name for name in os.environ if name.startswith("KERNELTUI_")]:
+        if name not in ("KERNELTUI_CACHE", "KERNELTUI_LOCKS"):
+            monkeypatch.delenv(name)
     monkeypatch.setenv("KERNELTUI_HOME", str(tmp_path / "home"))
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
     monkeypatch.setenv("OPENAI_BASE_URL", "http://127.0.0.1:9/v1")
-    for name in ("OPENAI_API_KEY", "KERNELTUI_MODEL"):
-        monkeypatch.delenv(name, raising=False)
+    monkeypatch.delenv("OPENAI_API_KEY", raising=False)

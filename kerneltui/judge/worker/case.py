@@ -71,6 +71,9 @@ class Case:
                 for so_far, now, want in zip(slack, moved, self.answer, strict=True):
                     if now.shape == want.shape:
                         compare.widen_slack(so_far, now, want)
+        for moves, want in zip(slack, self.answer, strict=True):
+            if len(moves) and want.is_floating_point():  # three tries leave some elements nearly still by chance
+                moves.clamp_(min=float(moves[:: len(moves) // 100_003 * 2 + 1].median()))
         return slack
 
     def check(self, name: str, got: Sequence[torch.Tensor], grade: Grade, trust_pytorch: bool = True) -> Check:

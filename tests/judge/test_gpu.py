@@ -1,0 +1,78 @@
+"""What only a GPU can show."""
+
+import pytest
+
+from kerneltui.hardware import nvml
+from tests.judge.kit import CALL, SOFTMAX, SOFTMAX_PROBLEM, XY, Court, model, problem
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(scope="module")
+def court():
+    with Court("cuda", SOFTMAX_PROBLEM) as court:
+        yield court
+
+
+def test_a_card_gives_readings(court):
+    (sample,) = court.run(court.pool.samples())
+    assert sample.name == nvml.cards()[0].name and 0 < sample.memory_used < sample.memory_total
+
+
+def test_work_on_another_stream_is_charged(court):
+    spin = "long long start = clock64(); while (clock64() - start < 6000000) {}\n"  # 2 ms even at 3 GHz
+    forward = "y = torch.empty_like(x)\nwith torch.cuda.stream(side):\n    kernel.run(x, y, *x.shape)\nreturn y"
+    verdict = court.judge(model(forward, top="side = torch.cuda.Stream()"), court.rows(XY, spin + SOFTMAX))
+    assert verdict.outcome == "correct" and verdict.timing.time_ms > 2
+
+
+def test_a_launch_error_is_an_exception(court):
+    verdict = court.judge(model(CALL), court.rows(XY, SOFTMAX).replace("32, 0, stream", "2048, 0, stream"))
+    assert verdict.outcome == "crashed" and "kernel.run: CUDA error: invalid" in verdict.reason
+
+
+def test_a_new_best_is_sanitized_and_profiled(court):
+    build = court.build(model(CALL), court.rows(XY, SOFTMAX))
+    verdict = court.run(court.pool.judge(build, confirm=True))
+    (kernel,) = verdict.kernels
+    assert (kernel.name, kernel.own, kernel.block, kernel.spill_bytes) == ("each_row", True, (32, 1, 1), 0)
+    assert verdict.confirmed and verdict.checks[-1].name == "sanitizer"
+    if "not installed" in verdict.checks[-1].detail:
+        pytest.skip("compute-sanitizer is not installed")
+    assert verdict.checks[-1].status == "passed", verdict.checks[-1]
+    stray_read = SOFTMAX + "if (((volatile const float*)in)[cols + 3] == 12345.f) out[0] = 0;"
+    verdict = court.judge(model(CALL), court.rows(XY, stray_read), confirm=True)
+    assert verdict.outcome == "wrong" and "sanitizer: Invalid __global__ read" in verdict.reason
+
+
+TRITON = """
+import torch, triton, triton.language as tl
+
+@triton.jit
+def rows(x, y, cols, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * cols + tl.arange(0, BLOCK)
+    inside = tl.arange(0, BLOCK) < cols
+    values = tl.load(x + at, inside, float("-inf"))
+    e = tl.exp(values - tl.max(values, 0))
+    tl.store(y + at, e / tl.sum(e, 0), inside)
+
+class ModelNew(torch.nn.Module):
+    def forward(self, x):
+        y = torch.empty_like(x)
+        rows[(len(x),)](x, y, x.shape[1], 512)
+        return y
+"""
+
+
+def test_a_triton_file_is_a_candidate(court):
+    verdict = court.judge(TRITON)
+    assert (verdict.outcome, verdict.reason, verdict.own_share) == ("correct", "", 1)
+
+
+def test_a_tf32_reference_sets_the_grade_and_cudnn_may_not_do_the_work():
+    reference = problem("return self.conv(x)", "torch.randn(8, 64, 32, 32)", init="self.conv = nn.Conv2d(64, 64, 3)")
+    copy = "for (int c = 0; c < cols; c++) y[r * cols + c] = x[r * cols + c];"
+    forward = "x = self.conv(x).contiguous()\ny = torch.empty_like(x)\nkernel.run(x, y, 512, 900)\nreturn y"
+    with Court("cuda", reference) as court:
+        assert court.baseline.grade == ("tf32" if int(court.baseline.device.arch[3:]) >= 80 else "fp32")
+        assert court.judge(model(forward), court.rows(XY, copy)).outcome == "rejected"
