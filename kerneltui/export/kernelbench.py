@@ -19,7 +19,7 @@ async def make(order: Order) -> Product:
     if result.verdict.kernelbench_1e4 is False and not dtype:
         notes.append(f"{result.branch.id} is {result.verdict.grade} grade, and did not meet KernelBench's 1e-4 test")
     if result.baseline.device.target == "cpu":
-        notes.append("This is a cpu kernel: `kerneltui eval` takes the file, but KernelBench's evaluator needs CUDA")
+        notes.append("This is a cpu kernel, and KernelBench's evaluator runs only on CUDA")
     if result.candidate.kernel or re.search(r"^\s*(from|import) problem\b", result.candidate.model, re.M):
         files = source_files(result) | runtime_files(*CORE, "export/runtime/bench.py")
         literals = {repr(name): _literal(text) for name, text in files.items()}

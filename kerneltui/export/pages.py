@@ -32,7 +32,7 @@ def render(template: str, **values: object) -> str:
     environment.filters |= {
         "percent": _dash_for_none("{:.0%}"),
         "ms": _dash_for_none("{:.4g} ms"),
-        "error": _dash_for_none("{:.1e}"),
+        "error": lambda value: "–" if value is None else f"{value:.1e}".replace("e-0", "e-") if value else "0",
         "usd": _dash_for_none("${:,.2f}"),
         "number": _dash_for_none("{:,}"),
         "change": lambda ratio: "–" if ratio is None else f"×{ratio:.1f}" if ratio >= 3 else f"{ratio - 1:+.0%}",

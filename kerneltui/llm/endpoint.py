@@ -62,11 +62,14 @@ class EndpointModel:
         return {str(dig(model, "id")).removeprefix("models/"): model for model in listed if dig(model, "id")}
 
     async def ask(self, prompt: Prompt, on_text: OnText) -> Reply:
-        cap, spent, replies_before = self.spec.max_output_tokens, Usage(), self._replies
+        cap, spent = self.spec.max_output_tokens, Usage()
+        replies_before = replies_seen = self._replies
         failures: Counter[Kind] = Counter()
         while True:
             async with self._throttle.slot() as started:
                 dialect, attempt = self._dialect, Attempt(LiveText(self.spec, on_text))
+                if self._replies > replies_seen:  # a rate limit that lets others through is no reason to give up
+                    failures["busy"], replies_seen = 0, self._replies
                 failure = await self._try(prompt, dialect, cap, attempt)
                 if attempt.usage or attempt.text.size or not failure:
                     spent += self._usage(prompt, attempt)

@@ -259,14 +259,35 @@ async def test_retry_after_is_obeyed(serve):
 
 
 async def test_concurrency_falls_to_what_the_endpoint_takes(serve):
+    seats, refused = threading.Semaphore(3), threading.Event()
+
     def respond(task, prompt):
-        if endpoint.active > 3:
+        if not seats.acquire(blocking=False):
+            refused.set()
             return Fault(429)
-        time.sleep(0.05)
+        refused.wait(20)
+        seats.release()
         return "ok"
 
-    model, endpoint = serve(respond)
+    model, _ = serve(respond)
     assert {reply.text for reply in await asyncio.gather(*(ask(model) for _ in range(24)))} == {"ok"}
+    assert model._throttle.limit < 24
+
+
+async def test_a_rate_limit_pauses_the_search_only_when_nothing_gets_through(serve):
+    loop = asyncio.get_running_loop()
+
+    def respond(task, prompt):
+        if task == "write" or len(endpoint.prompts("repair")) > 2 * TRIES["busy"]:
+            return "ok"
+        asyncio.run_coroutine_threadsafe(ask(model), loop)
+        return Fault(429)
+
+    model, endpoint = serve(respond)
+    assert (await ask(model, Prompt("repair", "", "unlucky"))).text == "ok"
+    blocked, _ = serve(Fault(429, headers={"Retry-After": 0}))
+    with pytest.raises(ModelUnavailableError, match="rate limit"):
+        await ask(blocked)
 
 
 async def test_a_wide_round_goes_out_at_once(serve):
