@@ -117,6 +117,8 @@ def _parse(data: dict[str, Any]) -> Settings:
     if misplaced := [key for key in data if key in SEARCH_KEYS]:
         raise ValueError(f"{misplaced[0]} belongs under [search]")
     _known(data, top, "")
+    if isinstance(data.get("model"), dict):
+        raise ValueError("`model` names the models to use, and their profiles go under [models.NAME]")
     profiles = {name: _profile(name, table) for name, table in _table(data.pop("models", {}), "models").items()}
     search = _search(_table(data.pop("search", {}), "search"))
     data |= {key: [data[key]] for key in ("model", "include_dirs") if isinstance(data.get(key), str)}

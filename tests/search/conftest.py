@@ -1,0 +1,44 @@
+import asyncio
+
+import pytest
+
+from tests.endpoint import Endpoint
+from tests.search.kit import PROBLEM, Author, Search
+
+
+@pytest.fixture(autouse=True)
+def quick(monkeypatch):
+    monkeypatch.setattr("kerneltui.search.process.POLL_SECONDS", 0.02)
+    monkeypatch.setattr("kerneltui.llm.throttle.FIRST_DELAY", 0.001)
+
+
+@pytest.fixture
+def problem(tmp_path):
+    (path := tmp_path / "twice.py").write_text(PROBLEM)
+    return path
+
+
+@pytest.fixture
+def author():
+    return Author()
+
+
+@pytest.fixture
+def endpoint(author):
+    with Endpoint(author) as server:
+        yield server
+
+
+@pytest.fixture
+async def new(problem, endpoint):
+    """Makes a search on the tiny problem against the loopback server."""
+    searches = []
+
+    async def create(problem=problem, **config):
+        searches.append(await Search.create(problem, endpoint.url, **config))
+        return searches[-1]
+
+    yield create
+    for task in filter(None, (search.task for search in searches)):
+        task.cancel()
+        await asyncio.gather(task, return_exceptions=True)

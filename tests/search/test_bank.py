@@ -1,0 +1,106 @@
+import pytest
+
+from kerneltui.records import events as ev
+from kerneltui.records.errors import InputError
+from kerneltui.search import bank
+from kerneltui.search.deposit import deposit
+from kerneltui.search.launch import Changes, change_session
+from kerneltui.search.plan import plan_next_round
+from kerneltui.store.file import SessionFile
+from tests.search.kit import H100, KERNEL, MODEL, PROBLEM, Doubles, code, idea_of
+
+CUDA = {"target": "cuda", "new": {"remote": True}}
+
+
+def shelve(name, parent=None, *comments, target="cpu"):
+    (folder := bank.user_bank() / "twice" / target / name).mkdir(parents=True)
+    (folder.parents[1] / "problem.py").write_text(PROBLEM)
+    (folder / "model.py").write_text(MODEL)
+    kernel = "".join(f"// {comment}\n" for comment in (name, *comments)) + KERNEL
+    (folder / ("kernel.cpp" if target == "cpu" else "kernel.cu")).write_text(kernel)
+    (folder / "entry.toml").write_text(f'title = "{name}"\n' + (f'parent = "{parent}"\n' if parent else ""))
+
+
+def titles(session, number):
+    return [session.ideas[key].title for key in session.rounds[number].ideas]
+
+
+async def test_no_model_and_no_bank_says_how_to_set_a_model(new):
+    with pytest.raises(InputError, match="twice needs a model.*--model"):
+        await new(models=())
+
+
+async def test_a_deep_line_is_followed_through_slower_steps_and_misfits(new):
+    for step in range(14):
+        comments = ["arch: sm_100a"] if step == 5 else [f"speed: {step + 1 if step % 3 else 0.5}"]
+        shelve(f"step{step}", f"step{step - 1}" if step else None, *comments, target="cuda")
+        shelve(f"side{step}", f"step{step - 1}" if step else None, "speed: 0.9", target="cuda")
+    session = await (await new(models=(), rounds=None, ideas=4, doubles=Doubles(H100), **CUDA)).run()
+
+    line = [session.ideas[branch.idea].title for branch in session.lineage(session.best)]
+    assert line == [f"step{step}" for step in range(14) if step != 5]
+    assert len(session.branches) == 27 and {idea.origin for idea in session.ideas.values()} == {"bank"}
+    assert session.reason == "the bank has no more entries to try"
+    assert any("step5: it needs sm_100a" in note.event.text for note in session.notes)
+
+
+@pytest.mark.parametrize(
+    ("commands", "following"),
+    [([], "fast2"), ([ev.Pruned("b1")], "slow2"), ([ev.Promoted("b2")], "slow2")],
+)
+async def test_steering_changes_which_entries_come_next(new, commands, following):
+    for name, speed in (("fast", 2), ("slow", 1)):
+        shelve(name, None, f"speed: {speed}")
+        shelve(f"{name}2", name)
+    search = await new(models=(), rounds=1)
+    await search.run()
+    await search.send(*commands)
+    await search.change(rounds=2, ideas=1)
+    assert plan_next_round(await search.session()).branches == 1
+    assert titles(await search.run(), 1) == [following]
+
+
+async def test_a_hint_waits_for_a_model(new, endpoint):
+    shelve("port")
+    search = await new(models=(), new={"hints": ("my idea",)})
+    session = await search.run()
+    assert [hint.text for hint in session.hints.values()] == ["my idea"]
+    await change_session(search.path, Changes(("test-model",), endpoint.url), check=True)
+    session = await search.run()
+    assert titles(session, 1) == ["my idea", "idea 1", "idea 2"] and not session.hints
+
+
+async def test_winners_join_the_bank_and_start_the_next_search(new, endpoint, tmp_path):
+    first = await (await new(beam=1)).run()
+    entries = bank.read_shelf(first.problem, "cpu")
+    [winner] = entries.favourites(1)
+    assert winner.card.speedup == pytest.approx(first.branches[first.best].speedup)
+    assert len(entries.ancestors(winner.name)) == 1
+
+    search = await new(rounds=1, beam=1)
+    second = await search.run()
+    assert search.doubles.judged[0][0] == winner.candidate.kernel
+    assert second.rounds[0].seeds == ("b1",) and second.ideas["i1"].origin == "bank"
+    assert not any(idea.origin == "bank" for idea in (await (await new(rounds=1, fresh=True)).run()).ideas.values())
+
+    (other := tmp_path / "thrice.py").write_text(PROBLEM.replace("* 2", "* 3"))
+    third = await (await new(problem=other, rounds=1)).run()
+    assert "Kernels for similar problems" in endpoint.requests[-1].prompt and not third.rounds[0].seeds
+
+
+async def test_a_line_is_added_once_mended_and_tuned_with_its_side_branches(new, author, tmp_path):
+    script = {"idea 1": code("verdict: wrong"), "idea 2": code("speed: 0.5"), "idea 3": code("speed: 0.7")}
+    author.write = lambda p: script.get(idea_of(p)) or code("speed: 9", kernel=KERNEL + 'asm("wgmma.fence;");\n')
+    author.repair = lambda prompt: code("tune: A = 1, 2")
+    search = await new(beam=1, doubles=Doubles(H100), **CUDA)
+    session = await search.run()
+    async with await SessionFile.open(search.path) as file:
+        assert len(await deposit(file, session, tmp_path / "problems", sides=5)) == 4
+        assert await deposit(file, session, tmp_path / "problems", sides=5) == []
+
+    shelf = bank.read_folders([tmp_path / "problems" / "twice"], "cuda")
+    by_title = {entry.card.title: entry for entry in shelf.entries.values()}
+    root = by_title["idea 1"]
+    assert root.candidate.kernel.startswith("// tune: A = 2, 1")
+    assert by_title["idea 4"].candidate.kernel.startswith("// arch: sm_90a")
+    assert [by_title[f"idea {n}"].card.parent for n in (1, 2, 3, 4)] == [None, None, root.name, root.name]

@@ -1,0 +1,186 @@
+import threading
+import time
+
+import pytest
+
+from kerneltui.records import events as ev
+from kerneltui.records.candidate import Candidate
+from kerneltui.records.config import SearchConfig
+from kerneltui.records.errors import InputError
+from kerneltui.search.gate import round_gate
+from kerneltui.search.plan import plan_next_round
+from kerneltui.search.steering import undo_command
+from kerneltui.store.file import SessionFile
+from tests.endpoint import Stream, chunk
+from tests.search.kit import KERNEL, MODEL, code, idea_of
+
+
+def by_number(prompt):
+    return code(f"speed: {idea_of(prompt).split()[-1]}")
+
+
+async def test_the_plan_at_the_gate_is_what_the_next_round_does(new, author, endpoint):
+    author.write = lambda prompt: by_number(prompt) if idea_of(prompt).startswith("idea") else code()
+    search = await new(ideas=3, beam=1, gate="wait")
+    search.start()
+    await search.until(lambda session: session.gate)
+    hint = "keep a[i] in {{ registers }}\nand say <why>"
+    await search.send(ev.Pruned("b3"), ev.Promoted("b1"), ev.Hinted(hint), ev.Hinted("never fast math", standing=True))
+    await search.send(ev.Hinted("on the slow one", on="b1"), ev.Configured({"branches": 2, "ideas": 2}))
+    before = await search.session()
+    plan, asked = plan_next_round(before), len(endpoint.requests)
+    await search.send(ev.Continued())
+    session = await search.task
+
+    assert plan.seeds == session.rounds[1].seeds == ("b1", "b2")
+    assert (plan.ideas, plan.branches) == (len(session.rounds[1].ideas), len(session.rounds[1].branches)) == (4, 8)
+    assert plan.estimated_tokens == pytest.approx(session.usage.tokens - before.usage.tokens, rel=0.25)
+    injected = [(idea.title, idea.parent) for idea in session.ideas.values() if idea.origin == "operator"]
+    assert injected == [(hint, "b2"), ("on the slow one", "b1")]
+    assert sum(hint in prompt for prompt in endpoint.prompts("write")) == 2
+    assert all("never fast math" in request.prompt for request in endpoint.requests[asked:])
+    assert "pruned by the operator" in endpoint.prompts("ideas")[-1]
+
+
+async def test_a_prune_cancels_pending_work_and_a_restore_takes_it_up(new, author):
+    release = threading.Event()
+    author.write = lambda prompt: (release.wait(60), by_number(prompt))[1]
+    search = await new(rounds=1)
+    search.start()
+    await search.until(lambda session: len(session.requests) == 3)
+    await search.send(ev.Pruned("i1"))
+    session = await search.until(lambda session: session.branches["b1"].cancelled)
+    assert session.requests[session.branches["b1"].request].answered.interrupted
+    await search.send(ev.Restored("i1"))
+    await search.until(lambda session: len(session.requests) == 4)
+    release.set()
+    assert (await search.task).branches["b1"].speedup == 1
+
+
+async def test_a_prune_ends_the_judging_of_that_branch(new):
+    search = await new(rounds=1, ideas=1)
+    search.doubles.may_judge.clear()
+    search.start()
+    await search.until(lambda session: session.branches and session.branches["b1"].build)
+    await search.send(ev.Pruned("b1"))
+    session = await search.task
+    assert session.branches["b1"].stage == "cancelled" and session.finished_rounds == 1
+
+
+async def test_a_promoted_failure_is_repaired_and_then_seeds(new, author):
+    author.write = lambda prompt: code("verdict: wrong") if idea_of(prompt) == "idea 1" else by_number(prompt)
+    author.repair = lambda prompt: code("speed: 0.1")
+    search = await new(rounds=1, repairs=0, beam=1)
+    await search.run()
+    await search.send(ev.Promoted("b1"))
+    await search.change(rounds=3)
+    session = await search.run()
+    [repair] = session.branches["b1"].changes
+    assert session.branches[repair].round == 1 and session.branches[repair].ideas
+    assert repair in session.rounds[2].seeds
+
+
+async def test_ideas_can_be_edited_and_dropped_before_code_is_paid_for(new, endpoint):
+    search = await new(rounds=1, hold_ideas=True)
+    search.start()
+    session = await search.until(lambda session: session.gate)
+    assert (session.state, session.gate.kind, len(endpoint.requests)) == ("waiting", "ideas", 1)
+    await search.send(
+        ev.IdeaEdited("i1", "my words", "my plan"), ev.Pruned("i2"), ev.Hinted("one more"), ev.Continued()
+    )
+    await search.task
+    assert sorted(map(idea_of, endpoint.prompts("write"))) == ["my words", "one more"]
+
+
+async def test_a_pause_starts_nothing_new_and_a_stop_loses_nothing(new, author, endpoint):
+    release, propose = threading.Event(), author.ideas
+    author.ideas = lambda prompt: (release.wait(60), propose(prompt))[1]
+    search = await new(rounds=1)
+    search.start()
+    await search.until(lambda session: session.requests)
+    await search.send(ev.Paused())
+    await search.until(lambda session: session.state == "waiting")
+    release.set()
+    await search.until(lambda session: session.branches)
+    await search.send(ev.StopRequested())
+    session = await search.task
+    assert (session.state, session.reason, len(endpoint.requests)) == ("stopped", "stopped by the operator", 1)
+    assert (await search.run()).state == "done" and len(endpoint.requests) == 3
+
+
+async def test_a_kernel_submitted_to_a_finished_search_is_judged_and_not_repaired(new, endpoint):
+    search = await new(rounds=1, ideas=1)
+    await search.run()
+    async with await SessionFile.open(search.path) as file:
+        fast, wrong = [
+            await file.put_candidate(Candidate(MODEL, f"// {c}\n{KERNEL}")) for c in ("speed: 50", "verdict: wrong")
+        ]
+    await search.send(ev.Submitted(fast, "b1"), ev.Submitted(wrong))
+    session = await search.run()
+    best = session.branches[session.best]
+    assert (best.model, best.parent, session.state, len(endpoint.requests)) == ("operator", "b1", "done", 2)
+
+
+async def test_the_gate_counts_down_only_while_a_screen_is_attached(new, author):
+    search = await new()
+    async with await SessionFile.open(search.path) as file:
+        write = author.write
+        release = threading.Event()
+        author.write = lambda prompt: Stream(events=[chunk("so far"), release.wait, chunk(write(prompt), "stop")])
+        search.start(headless=False)
+        await search.until(lambda session: len(session.requests) == 3)
+        while await file.stream("r2") != "so far":
+            await file.mark_screen("one", 0.0)
+        await file.mark_screen("one", 0.0)
+        release.set()
+        session = await search.until(lambda session: session.gate)
+        assert session.gate.deadline == pytest.approx(session.rounds[0].finished + 30, abs=5)
+        assert not await file.stream("r2") and await file.samples()
+        await file.mark_screen("one", pressed := time.time())
+        session = await search.until(lambda session: session.gate.held)
+        assert session.gate.deadline == pressed + 600
+        await file.mark_screen("one", None)
+        assert (await search.task).finished_rounds == 2
+
+
+@pytest.mark.parametrize(
+    ("gate", "headless", "key", "expected"),
+    [
+        ("auto", False, None, None),
+        ("auto", True, 0.0, None),
+        ("auto", False, 99.0, ev.GateChanged(deadline=130.0)),
+        (5.0, True, None, ev.GateChanged(deadline=105.0)),
+        (5.0, False, 101.0, ev.GateChanged(deadline=701.0, held=True)),
+        (0.0, False, 101.0, None),
+        ("wait", True, None, ev.GateChanged()),
+    ],
+)
+def test_the_gate_s_rule(gate, headless, key, expected):
+    assert round_gate(SearchConfig("cpu", gate=gate), headless, 100.0, key) == expected
+
+
+async def test_a_command_that_does_not_apply_says_why(new):
+    search = await new(beam=1)
+    session = await search.run()
+    seed = session.rounds[1].seeds[0]
+    await search.send(ev.Pruned(seed))
+    refused = {
+        "no branch or idea b99": ev.Pruned("b99"),
+        "already pruned": ev.Pruned("b3"),
+        f"b3 is pruned because {seed} is": ev.Restored("b3"),
+        "restore it first": ev.Promoted("b3"),
+        "i1 is an idea": ev.Promoted("i1"),
+        "the hint is empty": ev.Hinted(" \n"),
+        "past editing": ev.IdeaEdited("i1", "x"),
+        "ideas must be a number above 0": ev.Configured({"ideas": 0}),
+        "2 rounds have started": ev.Configured({"rounds": 1}),
+        "cannot change": ev.Configured({"precision": "bf16"}),
+        "no setting width": ev.Configured({"width": 1}),
+        "the search is done": ev.Paused(),
+        "has taken effect": ev.Undone(1),
+    }
+    for words, command in refused.items():
+        with pytest.raises(InputError, match=words):
+            await search.send(command)
+    await search.send(undo_command(await search.session()))
+    assert (await search.session()).best == session.best
