@@ -66,6 +66,8 @@ def fits(value: Any, verified: Any) -> bool:
             return False
         if value.dtype != verified.dtype or value.shape != verified.shape:
             return False
+        if value.stride() == verified.strides:
+            return True
         steps = zip(verified.shape, value.stride(), verified.strides, strict=True)
         return all(size == 1 or step == wanted for size, step, wanted in steps)
     if isinstance(verified, dict):

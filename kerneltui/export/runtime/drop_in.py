@@ -120,7 +120,9 @@ class ModelNew(Reference):  # type: ignore[misc]
         if torch.is_autocast_enabled(TARGET):
             return "the kernel was not verified under autocast"
         device = tensors[0].device
-        if device.type != TARGET or any(tensor.device != device for tensor in tensors):
+        if not (tensors[0].is_cuda if TARGET == "cuda" else tensors[0].is_cpu) or any(
+            t.device != device for t in tensors
+        ):
             return f"the kernel needs all inputs and weights on one {TARGET} device"
         return _device_refusal(device)
 

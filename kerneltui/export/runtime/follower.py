@@ -28,15 +28,16 @@ class Follower:
 
     def __call__(self, weights: Weights, inputs: Sequence[Any]) -> Any:
         stamp = [(weight.data_ptr(), 0 if weight.is_inference() else weight._version) for weight in weights.values()]
-        with torch.no_grad(), torch.cuda.device(self._device) if self._on_gpu else nullcontext():
+        with torch.cuda.device(self._device) if self._on_gpu else nullcontext():
             if self._on_gpu and torch.cuda.is_current_stream_capturing():
                 if stamp != self._stamp:
                     raise RuntimeError("call the model once with these weights before you capture a CUDA graph")
                 self._captured.add(self._instance)
             if stamp == self._stamp:
                 return self._instance(*inputs)
-            instance, output = self._first_call(weights, inputs)
-            _share_unchanged(instance, weights)
+            with torch.no_grad():
+                instance, output = self._first_call(weights, inputs)
+                _share_unchanged(instance, weights)
             self._instance, self._stamp, self._followed = instance, stamp, [w.detach() for w in weights.values()]
             return output
 
