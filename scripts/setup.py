@@ -25,6 +25,8 @@ LOCK = ROOT / "requirements.lock"
 STAMP = VENV / "kerneltui-setup.json"
 OLDEST_PYTHON = (3, 11)
 OLDEST_TORCH = (2, 11)
+PROGRAMS = {"ninja": "ninja"}  # that must be in .venv/bin, and the package of each
+DEV_PROGRAMS = {"ruff": "ruff", "mypy": "mypy", "lint-imports": "import-linter", "pytest": "pytest"}
 
 # Describes an interpreter without importing torch, which would take seconds.
 PROBE = """
@@ -184,6 +186,10 @@ def set_up(dev: bool, locked: bool) -> None:
     constraints.write_text("\n".join(pins(LOCK.read_text(), kept)) + "\n")
     say("installing kerneltui" + (" and what it needs" if kept else " and torch, which can take some minutes"))
     pip_install("--constraint", str(constraints), "--editable", f"{ROOT}[dev]" if dev else str(ROOT))
+    # pip takes a lender's copy of a package as installed, but its program is not in our folder.
+    programs = {**PROGRAMS, **DEV_PROGRAMS} if dev else PROGRAMS
+    if borrowed := [package for program, package in programs.items() if not (VENV / "bin" / program).exists()]:
+        pip_install("--constraint", str(constraints), "--ignore-installed", "--no-deps", *borrowed)
     own = probe_venv()
     if needs_nvcc:
         install_nvcc(own)

@@ -8,6 +8,12 @@ ROOT = Path(__file__).parents[2]
 NOT_SOURCE = shutil.ignore_patterns(".git", ".venv", "__pycache__", ".*_cache", ".hypothesis", "dist", "screenshots")
 
 
+@pytest.fixture(autouse=True)
+def no_torch_compile(monkeypatch):
+    """A short search ends by waiting for that baseline, which no test here is about."""
+    monkeypatch.setenv("TORCH_COMPILE_DISABLE", "1")
+
+
 @pytest.fixture
 def checkout(tmp_path):
     """A copy of the working tree as a fresh clone would have it, in a folder with an awkward name."""

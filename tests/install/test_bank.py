@@ -7,7 +7,6 @@ import pytest
 from msgspec.structs import replace
 
 from kerneltui import paths
-from kerneltui.hardware.targets import cuda_lacks
 from kerneltui.judge.build import Builder, can_build
 from kerneltui.judge.candidate import load_candidate
 from kerneltui.judge.directives import misfit, parse_directives
@@ -98,7 +97,6 @@ async def test_cuda_entries_compile_for_their_architecture(problem):
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(bool(cuda_lacks()), reason="needs a GPU and nvcc")
 @pytest.mark.parametrize("sizes", ["rows=5,cols=4099", "rows=3,cols=70001", "rows=3,cols=150000"])
 async def test_the_general_cuda_softmax_line_handles_any_shape(sizes):
     general = ("port", "warp_rows", "fast_exp", "online", "vector_loads", "on_chip", "cluster")

@@ -115,5 +115,6 @@ def test_the_readme_commands_work_in_a_fresh_copy(checkout, tmp_path, call):
 
     assert not list(checkout.glob(".venv/lib/*/site-packages/torch")), "the installed torch was not reused"
     assert not list(checkout.glob(".venv/lib/*/site-packages/kerneltui")), "the editable install holds a copy"
+    assert (checkout / ".venv/bin/ninja").exists(), "a program was left in the lender's folder"
     offline = terminal.environment | {"PIP_NO_INDEX": "1"}  # with nothing changed, pip does not run
     assert json.loads(call(checkout / "start", "list", "--json", env=offline, cwd=tmp_path)) == terminal.sessions()
