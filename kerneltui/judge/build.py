@@ -4,11 +4,13 @@ import ast
 import asyncio
 import errno
 import hashlib
+import re
 import shutil
 import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -85,16 +87,17 @@ class Builder:
                 (folder / KERNEL_FILE[target]).write_text(candidate.kernel, encoding="utf-8", errors="replace")
                 (folder / compiler.UNIT_FILE[target]).write_text(compiler.UNIT[target])
                 command = compiler.compile_command(self._compiler, target, flags, self._include_dirs)
-                status, log = await _confined(command, folder)
+                compiling = asyncio.create_task(_confined(command, folder))
+                (status, log), assembly = await asyncio.gather(compiling, _assembly(folder, compiling))
                 if status is None:
                     return _failed(candidate, f"the compiler ran for over {BUILD_SECONDS:.0f} s", log=log)
                 if status and shutil.disk_usage(folder).free < 4 << 20:
                     raise OSError(errno.ENOSPC, "No space left for builds in the temporary folder")
                 if status:
                     return _failed(candidate, compiler.first_errors(log, candidate.kernel), log=log)
-                return await self._inspect(candidate, folder, log)
+                return await self._inspect(candidate, folder, log, assembly)
 
-    async def _inspect(self, candidate: Candidate, folder: Path, log: str) -> Build:
+    async def _inspect(self, candidate: Candidate, folder: Path, log: str, assembly: str) -> Build:
         if (folder / compiler.LIBRARY).stat().st_size > _MAX_LIBRARY_BYTES:
             return _failed(candidate, "the built library is over 128 MB", "rejected", log)
         unit = next(folder.glob("*unit.o"))
@@ -112,19 +115,24 @@ class Builder:
             candidate,
             library=library,
             log=log,
-            assembly=await self._assembly(folder),
+            assembly=assembly,
             fingerprint=hashlib.sha256(library).hexdigest(),
             kernels=compiler.kernel_resources(log),
         )
 
-    async def _assembly(self, folder: Path) -> str:
-        cubin, disassembler = next(folder.glob("unit*.cubin"), None), find_cuda_tool("nvdisasm")
-        if cubin and disassembler:
-            status, text = await run_tool([str(disassembler), "-c", cubin.name], folder, {}, 30, _MAX_ASSEMBLY)
-            if status == 0:
-                return text
-        kept = next(folder.glob("unit*.ptx" if self._device.target == "cuda" else "*unit.s"), None)
-        return read_log(kept, _MAX_ASSEMBLY) if kept else ""
+
+async def _assembly(folder: Path, compiling: asyncio.Future[Any]) -> str:
+    """SASS where there is a disassembler, which runs while the host code compiles; else PTX, or the CPU's assembly."""
+    disassembler = find_cuda_tool("nvdisasm") if (folder / KERNEL_FILE["cuda"]).exists() else None
+    while not compiling.done() and not (disassembler and (folder / "unit.fatbin").exists()):
+        await asyncio.wait([compiling], timeout=0.05 if disassembler else None)
+    if disassembler and (cubin := next(folder.glob("unit*.cubin"), None)):
+        status, text = await run_tool([str(disassembler), "-c", cubin.name], folder, {}, 30, 2 * _MAX_ASSEMBLY)
+        if status == 0:
+            return re.sub(r"(?m)^ +(/\*\w+\*/) {9}", r"\1", text)
+    await asyncio.wait([compiling])
+    kept = next(folder.glob("unit*.ptx"), None) or next(folder.glob("*unit.s"), None)
+    return read_log(kept, _MAX_ASSEMBLY) if kept else ""
 
 
 async def _confined(command: Sequence[str], folder: Path) -> tuple[int | None, str]:

@@ -60,7 +60,8 @@ def compile_flags(device: Device, macros: Mapping[str, str], flags: Sequence[str
 def compile_command(compiler: Path, target: Target, flags: Sequence[str], include_dirs: Sequence[str]) -> list[str]:
     """Run in the candidate's folder. It keeps the object file and the assembly there."""
     if target == "cuda":
-        extra = ["--keep", "-Xptxas=-v"]
+        # A quarter of a build goes into a device link that nothing needs, and into parsing Bessel functions thrice.
+        extra = ["--keep", "-Xptxas=-v", "-nodlink", "-D_GLIBCXX_BITS_SPECFUN_H"]
         if (wheel_libraries := compiler.parent.parent / "lib").is_dir():
             extra.append(f"-L{wheel_libraries}")
     else:

@@ -1,5 +1,6 @@
 """compute-sanitizer and Nsight Compute, each on one forward call in a process of its own."""
 
+import asyncio
 import csv
 import re
 import sys
@@ -21,6 +22,8 @@ from kerneltui.records.verdict import Check, Verdict
 
 SANITIZER_SECONDS = 20.0
 COUNTER_SECONDS = 30.0
+_LONGEST_WAIT_SECONDS = 1800.0
+READY = "ready"  # a file that the process makes, and waits to see removed before it touches the GPU
 FINISHED = "kerneltui: the forward call finished"
 _TIME = "gpu__time_duration.sum"
 _STALL = "smsp__average_warps_issue_stalled_{}_per_issue_active.ratio"
@@ -102,5 +105,15 @@ async def _run_under(
         # Without the caching allocator each tensor is an allocation of its own, whose ends the sanitizer knows.
         environment = worker_environment(folder, card) | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
         command = [*tool, sys.executable, "-P", "-m", "kerneltui.judge.worker.once"]
-        async with DeviceLock(card.uuid).awaited("alone"):
-            return await run_tool(command, folder, environment, seconds)
+        running = asyncio.create_task(run_tool(command, folder, environment, _LONGEST_WAIT_SECONDS))
+        try:
+            while not running.done() and not (folder / READY).exists():  # importing torch needs no lock
+                await asyncio.sleep(0.05)
+            async with DeviceLock(card.uuid).awaited("alone"):
+                (folder / READY).unlink(missing_ok=True)
+                return await asyncio.wait_for(running, seconds)
+        except TimeoutError:
+            return None, ""
+        finally:
+            running.cancel()
+            await asyncio.wait([running])

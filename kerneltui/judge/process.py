@@ -19,7 +19,7 @@ async def run_tool(
     command: Sequence[str], folder: Path, environment: Mapping[str, str], seconds: float, most: int = 64_000
 ) -> tuple[int | None, str]:
     """The exit status, None after a time-out, and what the tool printed."""
-    log = folder / "tool.log"
+    log = folder / f"{Path(command[0]).name}.log"
     with log.open("wb") as output:
         process = await asyncio.create_subprocess_exec(
             *command,

@@ -3,12 +3,14 @@
 import ctypes
 from collections.abc import Callable
 from types import SimpleNamespace
+from typing import Any
 
 import torch
 
 from kerneltui.records.hardware import Device, Target
 
 _HEAD_START_CYCLES = 600_000  # about 0.3 ms, in which Python queues the launches, so that they run back to back
+_WAKE_UP_MS = 0.05  # with an older driver, a device that stays busy longer than this had work on another stream
 _OUT_OF_MEMORY = 2
 
 
@@ -21,13 +23,13 @@ class CudaBackend:
 
     def __init__(self) -> None:
         self.device = torch.device("cuda", 0)
-        self._properties = torch.cuda.get_device_properties(0)
+        self._properties: Any = torch.cuda.get_device_properties(0)
         self._flush = torch.empty(max(4 * self._properties.L2_cache_size, 64 << 20), dtype=torch.uint8, device="cuda")
         self._stream = torch.cuda.default_stream()
         self._driver = ctypes.CDLL("libcuda.so.1")
-        self._context, self._start, self._stop, self._all = (ctypes.c_void_p() for _ in range(4))
+        self._context, self._start, self._stop, self._late, self._all = (ctypes.c_void_p() for _ in range(5))
         self._call("cuCtxGetCurrent", ctypes.byref(self._context))
-        for event, flags in ((self._start, 0), (self._stop, 0), (self._all, 2)):
+        for event, flags in ((self._start, 0), (self._stop, 0), (self._late, 0), (self._all, 2)):
             self._call("cuEventCreate", ctypes.byref(event), flags)
         self._joins = hasattr(self._driver, "cuCtxRecordEvent")  # drivers from CUDA 12.5 on
 
@@ -83,22 +85,25 @@ class CudaBackend:
         self._call("cuEventRecord", self._start, None)
         if self._joins:  # no stream may begin before the clock
             self._call("cuCtxWaitEvent", self._context, self._start)
-        else:
-            self.synchronize()
-            self._call("cuEventRecord", self._start, None)
 
     def stop_clock(self) -> None:
         if self._joins:  # the clock waits for every stream
             self._call("cuCtxRecordEvent", self._context, self._all)
             self._call("cuStreamWaitEvent", None, self._all, 0)
-        else:
-            self.synchronize()
         self._call("cuEventRecord", self._stop, None)
+        if not self._joins:
+            self.synchronize()
+            self._call("cuEventRecord", self._late, None)
 
     def read_clock(self) -> float:
         self.synchronize()
+        ms = self._elapsed(self._stop)
+        late = ms if self._joins else self._elapsed(self._late)
+        return late if late - ms > _WAKE_UP_MS else ms
+
+    def _elapsed(self, until: ctypes.c_void_p) -> float:
         elapsed = ctypes.c_float()
-        self._call("cuEventElapsedTime", ctypes.byref(elapsed), self._start, self._stop)
+        self._call("cuEventElapsedTime", ctypes.byref(elapsed), self._start, until)
         return elapsed.value
 
     def free_bytes(self) -> int:

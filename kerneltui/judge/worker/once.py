@@ -1,5 +1,6 @@
 """One forward call of the candidate in the present folder, for compute-sanitizer and Nsight Compute to watch."""
 
+import time
 from pathlib import Path
 
 import msgspec
@@ -7,7 +8,7 @@ import torch
 
 from kerneltui.judge import sandbox
 from kerneltui.judge.interface import JudgeSpec
-from kerneltui.judge.nvidia_tools import FINISHED
+from kerneltui.judge.nvidia_tools import FINISHED, READY
 from kerneltui.judge.worker import loading
 from kerneltui.judge.worker.weights import give_weights, weights_of
 
@@ -18,6 +19,9 @@ def main() -> None:
     sandbox.die_with_parent()
     sandbox.confine(str(folder), gpu=True)
     torch.set_grad_enabled(False)
+    (folder / READY).touch()
+    while (folder / READY).exists():
+        time.sleep(0.01)
     problem = loading.run_problem(folder / "problem", spec.problem.sizes)
     loading.load_kernel(folder / "candidate", "cuda")
     model = loading.build_model(loading.run_candidate(folder / "candidate").ModelNew, problem, 0, device)

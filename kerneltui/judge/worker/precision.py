@@ -42,7 +42,7 @@ class _Widened(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def _attention_by_parts(args: Sequence[Any], kwargs: dict[str, Any]) -> torch.Tensor:
+def _attention_by_parts(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """No fused kernel takes float64, and all the scores at once would take tens of gigabytes."""
     attend = torch.nn.functional.scaled_dot_product_attention
     plain = len(args) == 3 and kwargs.get("attn_mask") is None and args[0].dim() > 2

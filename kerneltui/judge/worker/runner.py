@@ -173,7 +173,7 @@ class Runner:
         storages = [output.untyped_storage() for output in outputs]
         storages = [storage for storage in storages if storage.data_ptr() not in self._weight_storages]
         for storage in storages:
-            storage.fill_(tensors.POISON)
+            torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage).fill_(tensors.POISON)
         return [StorageWeakRef(storage) for storage in storages]
 
 

@@ -2,6 +2,7 @@
 
 import sys
 import time
+from typing import Any
 
 import torch
 
@@ -17,7 +18,7 @@ class Seal:
             for value in vars(module).values()
             if isinstance(value, type) and value.__module__ == module.__name__
         ]
-        owners = [time, torch.cuda, torch.cuda.Event, torch.Tensor, *ours, *classes]
+        owners: list[Any] = [time, torch.cuda, torch.cuda.Event, torch.Tensor, *ours, *classes]
         self._sealed = [
             (owner, name, value, getattr(value, "__code__", None))
             for owner in owners

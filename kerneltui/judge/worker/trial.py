@@ -177,10 +177,8 @@ class Trial:
         if [(one.shape, one.dtype) for one in got] != [(one.shape, one.dtype) for one in eager]:
             return False
         known = self._reference.errors.get(SIGNS.name) or self._reference.errors[OWN]
-        return all(
-            compare.close(*pair, limit(self._reference.grade, own))
-            for *pair, own in zip(got, eager, known, strict=True)
-        )
+        limits = [limit(self._reference.grade, pytorch) for pytorch in known]
+        return all(map(compare.close, got, eager, limits))
 
     def _time(self, budget: float) -> Timing:
         if self._bench.cramped:

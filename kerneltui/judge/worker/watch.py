@@ -29,7 +29,7 @@ class Watch(TorchDispatchMode):
     """With `guard`, fresh tensors start as poison if they were to start empty, and lie between guard bands."""
 
     def __init__(self, guard: torch.device | None = None) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.work: Counter[str] = Counter()  # elements handled, by kind of operation
         self.custom_calls = 0
         self._guard = guard
