@@ -94,6 +94,9 @@ def _ending(name: str, session: Session) -> list[str]:
             f"best {session.best}: {result(session.branches[session.best])}" if session.best else "nothing correct yet"
         )
         lines.append(best + (f"; {spending(session.usage)}" if session.usage.tokens else ""))
+    if session.state == "done" and session.config.models:
+        flag = "with a higher budget" if "budget" in session.reason else f"--rounds {len(session.rounds) + 1}"
+        lines.append(f"for more: kerneltui resume {name} {flag}")
     if session.state == "stopped":
         stage = f" --stage {waiting[0]}" if session.reason.startswith("next") and (waiting := pending(session)) else ""
         lines.append(f"to go on: kerneltui resume {name}{stage}")

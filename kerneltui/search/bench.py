@@ -26,6 +26,7 @@ class Bench:
         self._journal, self._session = journal, journal.session
         self._options, self._settings, self._parts = options, settings, parts
         self._judges: Judges | None = None
+        self._opening = asyncio.Lock()
         self._judging: dict[str, str] = {}  # the fingerprint of each branch that holds a judge
         self._compiling: asyncio.Task[None] | None = None
         self._notes: list[str] = []
@@ -39,8 +40,12 @@ class Bench:
         """Where there is a judge there must be a compiler, and the builder says so if there is none."""
         return self.can_judge or bool(self._session.baseline and self._parts.can_build(self._session.baseline.device))
 
-    async def open(self) -> None:
+    async def open(self) -> Judges:
         """Start the judges and measure the problem, or make sure that this is the hardware it was measured on."""
+        async with self._opening:
+            return self._judges or await self._start()
+
+    async def _start(self) -> Judges:
         journal, session, config = self._journal, self._session, self._session.config
         spec = JudgeSpec(session.problem, config.target, config.precision, config.timeout, journal.private.data_dir)
         self._judges = self._parts.judges(spec, self._options, self._notes.append)
@@ -52,6 +57,7 @@ class Bench:
             await journal.record(ev.Measured(msgspec.structs.replace(baseline, notes=notes)))
         if session.compiled is None:
             self._compiling = asyncio.create_task(self._time_compiled(self._judges))
+        return self._judges
 
     async def _compare(self, recorded: Baseline, here: Baseline) -> None:
         was, now, name = recorded.device, here.device, self._journal.file.name
@@ -97,8 +103,8 @@ class Bench:
 
     async def judge(self, branch: Branch, build: Build) -> None:
         """Branches wait here and not in the pool, so that a confirmation never queues behind a whole round."""
-        journal, session, judges = self._journal, self._session, self._judges
-        assert judges and branch.build
+        journal, session, judges = self._journal, self._session, await self.open()
+        assert branch.build
         code = branch.build.fingerprint
 
         def free() -> bool:

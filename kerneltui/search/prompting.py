@@ -35,12 +35,16 @@ class Prompter:
     async def ideas(self, seed: str | None, count: int, place: int) -> Prompt:
         session = self._session
         assert session.baseline
+        this_round = (session.ideas[key] for key in session.rounds[-1].ideas)
         techniques = menu.parse_menu(self._loader.get_source(self._templates, "menu.toml")[0])
         user = self._render(
             "ideas.md",
             seed=await self._shown(seed),
             count=count,
             history=history(session),
+            hints=[
+                idea.title for idea in this_round if idea.origin == "operator" and not idea.branches and not idea.pruned
+            ],
             categories=CATEGORIES,
             neglected=menu.neglected(session, place, count),
             menu=menu.draw(techniques, session.baseline, f"{session.id} {len(session.rounds)} {seed}"),
@@ -71,11 +75,12 @@ class Prompter:
         session = self._session
         if not branch_id or not (source := session.branches[branch_id].source) or not session.baseline:
             return None
+        branch = session.branches[branch_id]
         steps = dict.fromkeys(branch.idea for branch in session.lineage(branch_id))
         return {
             "id": branch_id,
             "candidate": await self._candidate(source),
-            "diagnosis": diagnose(session.baseline, session.branches[branch_id]),
+            "diagnosis": diagnose(session.baseline, branch),
             "line": [clip(session.ideas[idea].title, 120) for idea in steps][-LINEAGE:],
         }
 

@@ -6,7 +6,7 @@ import re
 import tomllib
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args, get_type_hints
 
 import msgspec
 
@@ -106,6 +106,9 @@ def _read(path: Path) -> dict[str, Any]:
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise ValueError(f"line {line} is not UTF-8 text: save the file as UTF-8") from None
+    if (place := text.find("\xa0")) >= 0:  # it looks like a space, and would break a command or a name unseen
+        line = text.count("\n", 0, place) + 1
+        raise ValueError(f"line {line} holds a no-break space, as text copied from a web page may: type a plain one")
     try:
         return tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
     except tomllib.TOMLDecodeError as error:
@@ -183,4 +186,7 @@ def _convert(values: dict[str, Any], kind: type, where: str) -> Any:
     except msgspec.ValidationError as error:
         problem, _, key = str(error).partition(" - at `$.")
         name = ".".join(filter(None, [where, key.rstrip("`")]))
+        choices = get_args(get_type_hints(kind).get(key.rstrip("`")))
+        if "enum" in problem and all(isinstance(choice, str) for choice in choices):
+            problem += f". Choose from {', '.join(choices)}"
         raise ValueError(f"{name}: {problem}" if key else problem) from None

@@ -2,11 +2,11 @@
 
 import asyncio
 import hashlib
+import itertools
 import os
 import time
 import zlib
-from collections.abc import AsyncIterator, Iterable, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -47,6 +47,8 @@ class SessionFile:
         self.writable = writable
         self._db = db
         self._turn = asyncio.Lock()
+        self._batch: list[tuple[str, Iterable[Sequence[object]]]] = []
+        self._commit: asyncio.Task[None] | None = None  # the latest
 
     @classmethod
     async def create(cls, path: Path, created: SessionCreated) -> Self:
@@ -80,6 +82,8 @@ class SessionFile:
         return cls(path, await aiosqlite.connect(uri, uri=True, timeout=30, isolation_level=None), writable)
 
     async def close(self) -> None:
+        if self._commit:  # its writer may have been cancelled
+            await asyncio.gather(self._commit, return_exceptions=True)
         await self._db.close()
 
     async def __aenter__(self) -> Self:
@@ -189,15 +193,20 @@ class SessionFile:
                 raise InputError(f"{self.path} cannot be read as a session: {error}") from None
 
     async def _write(self, sql: str, rows: Iterable[Sequence[object]]) -> None:
-        async with self._transaction():
-            await self._db.executemany(sql, rows)
+        """Writes that wait together share a commit, since its wait for the disk is most of their time."""
+        if not self._batch:
+            self._commit = asyncio.create_task(self._commit_batch())
+        self._batch.append((sql, rows))
+        assert self._commit
+        await asyncio.shield(self._commit)
 
-    @asynccontextmanager
-    async def _transaction(self) -> AsyncIterator[None]:
+    async def _commit_batch(self) -> None:
         async with self._turn:
+            batch, self._batch = self._batch, []
             try:
                 await self._db.execute("BEGIN IMMEDIATE")
-                yield
+                for sql, writes in itertools.groupby(batch, key=lambda write: write[0]):
+                    await self._db.executemany(sql, [row for _, rows in writes for row in rows])
                 await self._db.commit()
             except BaseException:
                 await self._db.rollback()

@@ -1,4 +1,4 @@
-"""The command line as a user runs it. The searches here have the real engine, compiler and judge."""
+"""The command line as a user runs it. The searches that it starts have the real engine, compiler and judge."""
 
 import itertools
 import json
@@ -19,8 +19,9 @@ from click.testing import CliRunner
 from kerneltui import paths
 from kerneltui.cli import cli
 from kerneltui.search.launch import NewSearch, create_session, start_engine
+from kerneltui.search.stages import EngineOptions
 from tests.endpoint import Endpoint
-from tests.search.kit import KERNEL, PROBLEM, Author, Search, code, idea_of, ideas
+from tests.search.kit import KERNEL, PROBLEM, Author, Doubles, Search, code, idea_of, ideas
 
 COMMAND = [sys.executable, "-m", "kerneltui"]
 SMALL = ["--target", "cpu", "--branches", "1"]
@@ -128,10 +129,11 @@ async def test_a_detached_engine_that_is_killed_reads_as_stopped_and_resumes(tmp
     with Endpoint(author) as endpoint:
         config = {"target": "cpu", "rounds": 1, "ideas": 1, "branches": 1}
         path = await create_session(NewSearch("twice.py", models=("test-model",), base_url=endpoint.url, config=config))
-        search = Search(path, None)
+        search = Search(path, Doubles())
+        await search.run("judge")
         for number, reason in ((signal.SIGKILL, "the engine ended unexpectedly"), (signal.SIGTERM, "interrupted")):
             asked = len(endpoint.prompts("write"))
-            await start_engine(path)
+            await start_engine(path, EngineOptions(stage="write"))
             [engine] = [child for child in psutil.Process().children() if str(path) in child.cmdline()]
             try:
                 wait_for(lambda asked=asked: len(endpoint.prompts("write")) > asked)
@@ -140,7 +142,7 @@ async def test_a_detached_engine_that_is_killed_reads_as_stopped_and_resumes(tmp
             assert (await search.until(lambda session: session.state == "stopped")).reason == reason
             engine.wait(60)
         release.set()
-        kerneltui("resume", "twice", "--headless")
+        await search.run()
     assert (await search.session()).best == "b1" and len(endpoint.prompts("ideas")) == 1
 
 

@@ -26,7 +26,7 @@ def titles(session, number):
 
 
 async def test_no_model_and_no_bank_says_how_to_set_a_model(new):
-    with pytest.raises(InputError, match="twice needs a model.*--model"):
+    with pytest.raises(InputError, match=r"twice needs a model.*--model"):
         await new(models=())
 
 

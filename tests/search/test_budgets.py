@@ -9,8 +9,9 @@ from tests.endpoint import Fault, Stream
 
 def charge(author, tokens):
     usage = {"prompt_tokens": tokens // 2, "completion_tokens": tokens // 2}
-    for task in ("ideas", "write"):
-        setattr(author, task, lambda prompt, reply=getattr(author, task): Stream(reply(prompt), usage=usage))
+    ideas, write = author.ideas, author.write
+    author.ideas = lambda prompt: Stream(ideas(prompt), usage=usage)
+    author.write = lambda prompt: Stream(write(prompt), usage=usage)
 
 
 @pytest.mark.parametrize("tokens", [1_000, 200_000])

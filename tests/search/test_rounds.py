@@ -150,7 +150,7 @@ async def test_models_share_a_search_each_with_its_own_endpoint_and_key(new, mon
     assert b"secret-key" not in search.path.read_bytes()
 
 
-async def test_prompts_stay_bounded_and_the_menu_changes(new, endpoint):
+async def test_prompts_stay_bounded(new, endpoint):
     search = await new(rounds=50, ideas=1, plateau=0, near_limit=0)
     await search.run()
     prompts = endpoint.prompts("ideas")

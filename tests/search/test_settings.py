@@ -61,6 +61,8 @@ async def test_flags_beat_the_environment_which_beats_the_file(new, monkeypatch)
         ("[models.a]\napi_key = 'sk-1234'", "keep the key in an environment variable"),
         ("[models.a]\nkey_env = 'sk-1234'", "not the key itself"),
         ("[models.a]\nusd_per_million_input = 3", "needs both"),
+        ("[models.a]\nrole = 'IDEAS'", "Choose from both, ideas, write"),
+        ("\nnotify = 'say\xa0done'", "line 2 holds a no-break space"),
         ("model = ", "not valid TOML"),
         ("\n# café".encode("latin-1"), "line 2 is not UTF-8"),
     ],

@@ -1,3 +1,4 @@
+import asyncio
 import threading
 import time
 
@@ -38,6 +39,7 @@ async def test_the_plan_at_the_gate_is_what_the_next_round_does(new, author, end
     injected = [(idea.title, idea.parent) for idea in session.ideas.values() if idea.origin == "operator"]
     assert injected == [(hint, "b2"), ("on the slow one", "b1")]
     assert sum(hint in prompt for prompt in endpoint.prompts("write")) == 2
+    assert hint in endpoint.prompts("ideas")[-1]
     assert all("never fast math" in request.prompt for request in endpoint.requests[asked:])
     assert "pruned by the operator" in endpoint.prompts("ideas")[-1]
 
@@ -129,13 +131,14 @@ async def test_the_gate_counts_down_only_while_a_screen_is_attached(new, author)
         author.write = lambda prompt: Stream(events=[chunk("so far"), release.wait, chunk(write(prompt), "stop")])
         search.start(headless=False)
         await search.until(lambda session: len(session.requests) == 3)
-        while await file.stream("r2") != "so far":
+        while await file.stream("r2") != "so far" or not await file.samples():
             await file.mark_screen("one", 0.0)
+            await asyncio.sleep(0.05)
         await file.mark_screen("one", 0.0)
         release.set()
         session = await search.until(lambda session: session.gate)
         assert session.gate.deadline == pytest.approx(session.rounds[0].finished + 30, abs=5)
-        assert not await file.stream("r2") and await file.samples()
+        assert not await file.stream("r2")
         await file.mark_screen("one", pressed := time.time())
         session = await search.until(lambda session: session.gate.held)
         assert session.gate.deadline == pressed + 600

@@ -1,0 +1,99 @@
+"""The engine's own overhead: a round's length beside its critical path. python benchmarks/engine.py
+
+A loopback server answers after a fixed delay. A round needs two answers in a row (the ideas, then all the branches
+at once), and then its builds and verdicts. Those are timed again without the engine, on kernels just like them.
+With instant doubles for the compiler and the judge, the two delays are the whole path.
+"""
+
+import argparse
+import asyncio
+import itertools
+import os
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parent.parent))
+
+from kerneltui.judge.build import Builder
+from kerneltui.judge.interface import JudgeSpec
+from kerneltui.judge.pool import open_pool
+from kerneltui.llm.replies import parse_candidate
+from kerneltui.search.parts import Parts
+from tests.endpoint import Endpoint
+from tests.search.kit import KERNEL, PROBLEM, Author, Doubles, Search, code
+
+TARGET = 1.2
+numbers = itertools.count()
+
+
+def reply():
+    """A kernel whose compiled code is new, so that neither a build nor a verdict is reused."""
+    return code(kernel=f'{KERNEL}extern "C" int serial() {{ return {next(numbers)}; }}\n')
+
+
+async def one_round(problem, parts, delay, branches):
+    author = Author()
+    author.write = lambda prompt: reply()
+
+    def respond(task, prompt):
+        time.sleep(delay)
+        return author(task, prompt)
+
+    with Endpoint(respond) as endpoint:
+        config = {"rounds": 1, "ideas": branches // 4, "branches": 4, "fresh": True}
+        session = await (await Search.create(problem, endpoint.url, parts, **config)).run()
+    assert sum(bool(branch.speedup) and not branch.same_as for branch in session.branches.values()) == branches
+    return session, session.rounds[0].finished - session.rounds[0].started
+
+
+async def without_engine(session):
+    """Seconds to build and judge as many kernels, with as many confirmations."""
+    pool = open_pool(JudgeSpec(session.problem, "cpu"))
+    try:
+        builder = Builder((await pool.start()).device)
+
+        async def judge(branch):
+            build = await builder.build(parse_candidate(reply()))
+            await pool.judge(build)
+            if branch.verdict.confirmed:
+                await pool.judge(build, confirm=True)
+
+        started = time.perf_counter()
+        await asyncio.gather(*map(judge, session.branches.values()))
+        return time.perf_counter() - started
+    finally:
+        await pool.close()
+
+
+async def main(folder, delay, branches):
+    os.environ |= {
+        "KERNELTUI_HOME": f"{folder}/home",
+        "KERNELTUI_CACHE": f"{folder}/cache",
+        "XDG_CONFIG_HOME": f"{folder}/config",
+        "TORCH_COMPILE_DISABLE": "1",  # it runs once a session, and would load one side only
+    }
+    os.environ.pop("OPENAI_API_KEY", None)
+    (problem := Path(folder, "twice.py")).write_text(PROBLEM)
+    print(f"{branches} branches, replies after {delay:g} s, {os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}")
+    _, instant = await one_round(problem, Doubles(), delay, branches)
+    session, real = await one_round(problem, Parts(), delay, branches)
+    rows = {
+        "instant compiler and judge": (instant, 2 * delay),
+        "real compiler and judge, cpu": (real, 2 * delay + await without_engine(session)),
+    }
+    for name, (seconds, path) in rows.items():
+        print(
+            f"{name:30} round {seconds:6.2f} s   critical path {path:6.2f} s   {seconds / path:.3f}× (target {TARGET})"
+        )
+    return all(seconds <= TARGET * path for seconds, path in rows.values())
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--delay", type=float, default=10.0, help="seconds that a reply takes")
+    parser.add_argument("--branches", type=int, default=32, help="a multiple of 4")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        sys.exit(not asyncio.run(main(scratch, arguments.delay, arguments.branches)))
