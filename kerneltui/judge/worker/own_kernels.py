@@ -1,6 +1,8 @@
 """Counts and times the calls of a candidate's own kernels, and switches them off to see whether they matter."""
 
+import ctypes
 import json
+import os
 import re
 import tempfile
 from collections.abc import Callable
@@ -41,8 +43,9 @@ class Meter:
                 setattr(module, name, self._metered(function, switch_off(function)))
         return module
 
-    def meter_frameworks(self, source: str) -> None:
+    def meter_frameworks(self, source: str, folder: Path) -> None:
         """For kernels that model.py builds itself. The source only says which slow imports are worth making."""
+        self._meter_libraries(folder)
         if "cpp_extension" in source:
             from torch.utils import cpp_extension
 
@@ -58,6 +61,18 @@ class Meter:
                 return launch(function, *arguments, **options)
 
             JITFunction.run = run
+
+    def _meter_libraries(self, folder: Path) -> None:
+        """Those that it makes in its own folder and opens with ctypes, as an exported KernelBench file does."""
+        open_library = ctypes.CDLL.__init__
+
+        def opened(library: Any, name: Any, *arguments: Any, **options: Any) -> None:
+            open_library(library, name, *arguments, **options)
+            if name and Path(os.fsdecode(name)).is_relative_to(folder):
+                kind = library._FuncPtr
+                kind.__call__ = self._metered(kind.__call__, _skipped(kind.__call__))
+
+        ctypes.CDLL.__init__ = opened  # type: ignore[method-assign, assignment]
 
     def _metering(self, load: Callable[..., Any]) -> Callable[..., Any]:
         def loaded(*arguments: Any, **options: Any) -> Any:

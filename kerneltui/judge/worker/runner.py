@@ -76,7 +76,7 @@ class Runner:
         try:
             if kernel := loading.load_kernel(self._folder, self._backend.target):
                 self._meter.meter_module(kernel)
-            self._meter.meter_frameworks((self._folder / MODEL_FILE).read_text(encoding="utf-8"))
+            self._meter.meter_frameworks((self._folder / MODEL_FILE).read_text(encoding="utf-8"), self._folder)
             self._kind = getattr(loading.run_candidate(self._folder), "ModelNew", None)
         except Exception as error:
             built = "Error building extension" in str(error) or "Unknown CUDA arch" in str(error)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+import msgspec
 import torch
 
 from kerneltui.judge import sandbox, sizes
@@ -14,7 +15,7 @@ from kerneltui.judge.worker.backend import clock
 from kerneltui.judge.worker.bench import Bench
 from kerneltui.judge.worker.case import Case, limit
 from kerneltui.judge.worker.reference import Reference
-from kerneltui.judge.worker.timing import median_time
+from kerneltui.judge.worker.timing import TRIES, Lookout, median_time
 from kerneltui.judge.worker.variations import OWN, SIGNS, VARIATIONS, WEIGHTS, Spread
 from kerneltui.judge.worker.watch import Watch
 from kerneltui.judge.workspace import PROBLEM_FILE
@@ -45,7 +46,12 @@ def survey(bench: Bench) -> Baseline:
     bench.backend.release_memory()
     bench.share(input_bytes, output_bytes)
     with bench.timing():
-        return _measure(bench, main)
+        for _ in range(TRIES):
+            lookout, baseline = Lookout(bench.card, bench.our_processes()), _measure(bench, main)
+            if not (disturbed := lookout.disturbance()):
+                return baseline
+    note = f"PyTorch's time and the hardware limit may read too slow: {disturbed}"
+    return msgspec.structs.replace(baseline, notes=(*baseline.notes, note))
 
 
 def _refuse_if_huge(bench: Bench, shape: dict[str, str]) -> None:

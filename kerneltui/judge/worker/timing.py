@@ -12,6 +12,7 @@ import psutil
 from kerneltui.hardware import cpu, nvml
 from kerneltui.judge.worker.backend import Backend
 
+TRIES = 3  # of a timing that is disturbed
 WARM_UP = 2
 FEWEST, MOST = 9, 60
 _RESOLUTION_MS = 0.0002
@@ -63,7 +64,7 @@ class Lookout:
                 own += sum(process.cpu_times()[:2])
         return cpu.busy_seconds() - own
 
-    def disturbance(self, times: Sequence[float]) -> str:
+    def disturbance(self, times: Sequence[float] = ()) -> str:
         if not self._card:
             used = self._others_seconds() - self._others_before - 0.03  # less the grain of the kernel's counts
             share = used / (time.time() - self._started) / cpu.cores()
@@ -75,5 +76,7 @@ class Lookout:
         if unusual := [reason for reason in nvml.sample(self._card).throttles if reason != nvml.POWER_CAP]:
             return f"the GPU was throttled: {', '.join(unusual)}"
         busy = nvml.busy_strangers(self._card, pids, self._started)
-        first, _, third = statistics.quantiles(times, n=4)
-        return "another process used the GPU" if busy or (busy is None and third > 1.1 * first + 0.002) else ""
+        if busy is None and times:  # the driver cannot say, but sharing a GPU scatters the times
+            first, _, third = statistics.quantiles(times, n=4)
+            busy = third > 1.1 * first + 0.002
+        return "another process used the GPU" if busy else ""

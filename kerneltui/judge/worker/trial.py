@@ -23,7 +23,6 @@ TIMED = "timed calls"
 OWN_KERNEL = "own kernel"
 SELF_BUILD_SECONDS = 900.0
 TIMING_SECONDS = 0.3
-TRIES = 3
 _LIBRARY_KERNEL = re.compile(r"gemm|gemv|nvjet|cutlass|cudnn|xmma", re.I)
 
 
@@ -184,7 +183,7 @@ class Trial:
         if self._bench.cramped:
             self._bench.backend.release_memory()
         with self._bench.timing():
-            for _ in range(TRIES):
+            for _ in range(timing.TRIES):
                 result = self._time_once(budget)
                 if not result.disturbed:
                     break
