@@ -128,6 +128,7 @@ class Session(Struct):
     bank: BankListed | None = None
     unjudged: dict[str, Branch] = {}  # cancelled ones too
     judged_code: dict[str, str] = {}  # the first branch judged with each fingerprint
+    before_stall: tuple[State, str] | None = None  # the recorded state and reason, while the engine cannot write
 
     @property
     def open_round(self) -> Round | None:

@@ -3,83 +3,69 @@
 import asyncio
 import hashlib
 import itertools
-import os
+import sqlite3
 import time
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
-import aiosqlite
 import msgspec
 
 from kerneltui.records.base import Ref
 from kerneltui.records.candidate import Candidate
 from kerneltui.records.errors import InputError
-from kerneltui.records.events import Entry, Event, SessionCreated, Source
+from kerneltui.records.events import Entry, Event, SessionCreated, Source, StateChanged
 from kerneltui.records.fold import apply, fold
 from kerneltui.records.hardware import Sample
 from kerneltui.records.session import Session
-from kerneltui.store.lock import engine_alive
+from kerneltui.store import schema
+from kerneltui.store.database import Database, StalledError, Statement, damaged, explain
+from kerneltui.store.lock import engine_alive, engine_notice
+from kerneltui.store.soundness import flaw
+from kerneltui.store.thinning import thin
 
-APPLICATION_ID = 0x4B545549  # "KTUI"
-VERSION = 1
+T = TypeVar("T")
 PAGE = 2000  # events that are decoded at a time
-SCHEMA = f"""
-PRAGMA application_id = {APPLICATION_ID};
-PRAGMA user_version = {VERSION};
-CREATE TABLE events (number INTEGER PRIMARY KEY, time REAL NOT NULL, body TEXT NOT NULL);
-CREATE TABLE texts (ref TEXT PRIMARY KEY, data BLOB NOT NULL);
-CREATE TABLE samples (time REAL NOT NULL, body TEXT NOT NULL);
-CREATE INDEX samples_by_time ON samples (time);
-CREATE TABLE streams (request TEXT PRIMARY KEY, text TEXT NOT NULL);
-CREATE TABLE screens (screen TEXT PRIMARY KEY, seen REAL NOT NULL, key REAL NOT NULL);
-"""
+MAX_TEXT_BYTES = 32 << 20
+_LAST_TIME = 2.0**36  # a later one has no date
+_THIN_EVERY = 1000  # readings
 _EVENT: msgspec.json.Decoder[Event] = msgspec.json.Decoder(Event)
 _SAMPLE = msgspec.json.Decoder(Sample)
+_UNREADABLE = (msgspec.DecodeError, ValueError, TypeError, RecursionError)
+
+
+async def _once(step: Callable[[], Awaitable[T]]) -> T:
+    return await step()
 
 
 class SessionFile:
     """Any number of processes may hold one open. Use it as an async context manager, or call `close`."""
 
-    def __init__(self, path: Path, db: aiosqlite.Connection, writable: bool) -> None:
-        self.path = path
-        self.writable = writable
+    def __init__(self, db: Database) -> None:
+        self.path, self.writable = db.path, db.writable
+        # Runs each read and each commit. An engine puts one here that waits out a StalledError.
+        self.attempt: Callable[[Callable[[], Awaitable[Any]]], Awaitable[Any]] = _once
         self._db = db
-        self._turn = asyncio.Lock()
-        self._batch: list[tuple[str, Iterable[Sequence[object]]]] = []
+        self._order = asyncio.Lock()
+        self._batch: list[Statement] = []
         self._commit: asyncio.Task[None] | None = None  # the latest
+        self._until_thinning = 0
 
     @classmethod
     async def create(cls, path: Path, created: SessionCreated) -> Self:
-        path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
-        path.touch(mode=0o600, exist_ok=False)
-        file = await cls._connect(path, writable=True)
-        await file._db.executescript(SCHEMA)
-        await file.append(created)
-        return file
+        """The file appears whole or not at all. Raises FileExistsError if the name is taken."""
+        try:
+            await asyncio.to_thread(schema.create, path, time.time(), _encoded(created))
+        except sqlite3.Error as error:
+            raise explain(path, error, writing=True) from None
+        return await cls.open(path)
 
     @classmethod
     async def open(cls, path: Path, writable: bool = True) -> Self:
         """Raises InputError unless the file is a session that this release can read."""
-        if not os.access(path, os.R_OK) or not path.is_file():
-            raise InputError(f"cannot read {path}")
-        file = await cls._connect(path, writable and os.access(path, os.W_OK))
-        try:
-            [(kind, version)] = await file._read("SELECT * FROM pragma_application_id, pragma_user_version", ())
-            if kind != APPLICATION_ID:
-                raise InputError(f"{path} is not a kerneltui session")
-            if version > VERSION:
-                raise InputError(f"{path} was written by a newer kerneltui. Upgrade to open it")
-        except BaseException:
-            await file.close()
-            raise
-        return file
-
-    @classmethod
-    async def _connect(cls, path: Path, writable: bool) -> Self:
-        uri = f"{path.absolute().as_uri()}?mode={'rw' if writable else 'ro'}"
-        return cls(path, await aiosqlite.connect(uri, uri=True, timeout=30, isolation_level=None), writable)
+        return cls(await Database.open(path, writable))
 
     async def close(self) -> None:
         if self._commit:  # its writer may have been cancelled
@@ -100,35 +86,65 @@ class SessionFile:
         return engine_alive(self.path)
 
     async def append(self, *events: Event, at: float | None = None) -> None:
-        """Record events, all or none. They are on disk when this returns."""
+        """Record events, all or none. They are on disk when this returns. An engine's end also tidies the file."""
         now = time.time() if at is None else at
-        rows = [(now, msgspec.json.encode(event).decode()) for event in events]
-        await self._write("INSERT INTO events (time, body) VALUES (?, ?)", rows)
+        await self._write("INSERT INTO events (time, body) VALUES (?, ?)", [(now, _encoded(one)) for one in events])
+        if any(isinstance(event, StateChanged) and event.state in ("stopped", "done") for event in events):
+            await self._tidy()
 
-    async def entries(self, after: int = 0, until: int | None = None) -> list[Entry]:
+    async def _tidy(self) -> None:
+        with suppress(StalledError, InputError):  # it needs room for a second copy, and only saves space
+            await self._db.write(("DELETE FROM streams", [()]), ("DELETE FROM screens", [()]))
+            if (await self._db.read("PRAGMA freelist_count"))[0][0]:
+                await self._db.read("VACUUM")
+
+    async def entries(self, after: int = 0, until: int | None = None, limit: int = -1) -> list[Entry]:
         rows = await self._read(
-            "SELECT number, time, body FROM events WHERE number > ? AND number <= ? ORDER BY number",
-            (after, 2**62 if until is None else until),
+            "SELECT number, time, body FROM events WHERE number > ? AND number <= ? ORDER BY number LIMIT ?",
+            (after, 2**62 if until is None else until, limit),
         )
-        return [Entry(number, at, _EVENT.decode(body)) for number, at, body in rows]
+        return [self._entry(*row) for row in rows]
+
+    def _entry(self, number: object, at: object, body: str) -> Entry:
+        if not isinstance(number, int) or not isinstance(at, float) or not 0 <= at < _LAST_TIME:
+            raise damaged(self.path, f"event {number} has no valid time")
+        try:
+            return Entry(number, at, _EVENT.decode(body))
+        except _UNREADABLE as error:
+            raise damaged(self.path, f"event {number} is not one that this kerneltui knows ({error})") from None
+
+    def _apply(self, session: Session, entries: Iterable[Entry]) -> None:
+        for entry in entries:
+            try:
+                if not (why := flaw(session, entry.event)):
+                    apply(session, entry)
+                    continue
+            except (LookupError, ArithmeticError, *_UNREADABLE) as error:
+                why = f"there is no {error}" if isinstance(error, KeyError) else str(error)
+            raise damaged(self.path, f"event {entry.number} does not fit those before it ({why})")
 
     async def load(self, until: int | None = None) -> Session:
         """The session now, or as of an event. Now, a session whose engine is dead reads as stopped."""
-        session, last = fold(await self.entries(until=1)), 2**62 if until is None else until
-        while page := await self.entries(session.last_event, min(last, session.last_event + PAGE)):
-            for entry in page:
-                apply(session, entry)
+        if not (first := await self.entries(limit=1)) or not isinstance(first[0].event, SessionCreated):
+            raise damaged(self.path, "it does not start with its problem")
+        session = fold(first)
+        while page := await self.entries(session.last_event, until, PAGE):
+            self._apply(session, page)
         if until is None:
             await self.refresh(session)
         return session
 
     async def refresh(self, session: Session) -> list[Entry]:
         """Fold what is new into the session, and return it."""
-        alive = self.engine_alive()  # asked first: an engine records its end before it lets go of the lock
+        notice = engine_notice(self.path)  # asked first: an engine records its end before it lets go of the lock
         entries = [e for e in await self.entries(session.last_event) if e.number > session.last_event]
-        for entry in entries:
-            apply(session, entry)
-        if session.state in ("running", "waiting") and not alive and not self.engine_alive():
+        if session.before_stall:
+            (session.state, session.reason), session.before_stall = session.before_stall, None
+        self._apply(session, entries)
+        if notice and notice.stall and self.attempt is _once:
+            session.before_stall = session.state, session.reason
+            session.state, session.reason = "waiting", notice.stall
+        elif session.state in ("running", "waiting") and not notice and not self.engine_alive():
             session.state, session.reason, session.gate = "stopped", "the engine ended unexpectedly", None
         return entries
 
@@ -136,14 +152,22 @@ class SessionFile:
         """Store a text once, compressed."""
         if not text:
             return ""
-        data = text.encode(errors="replace")
+        data = text.encode(errors="replace")[:MAX_TEXT_BYTES]
         ref = hashlib.sha256(data).hexdigest()[:24]
         await self._write("INSERT OR IGNORE INTO texts VALUES (?, ?)", [(ref, zlib.compress(data))])
         return ref
 
     async def text(self, ref: Ref) -> str:
-        rows = await self._read("SELECT data FROM texts WHERE ref = ?", (ref,))
-        return zlib.decompress(rows[0][0]).decode() if rows else ""
+        if not ref:
+            return ""
+        if not (rows := await self._read("SELECT data FROM texts WHERE ref = ?", (ref,))):
+            raise damaged(self.path, f"the text {ref} is missing")
+        inflater = zlib.decompressobj()
+        with suppress(zlib.error, TypeError):
+            data = inflater.decompress(rows[0][0], MAX_TEXT_BYTES + 1)
+            if inflater.eof:
+                return data.decode(errors="replace")
+        raise damaged(self.path, f"the text {ref} is unreadable, or over {MAX_TEXT_BYTES >> 20} MB")
 
     async def put_candidate(self, candidate: Candidate) -> Source:
         return Source(await self.put_text(candidate.model), await self.put_text(candidate.kernel), candidate.tune)
@@ -153,21 +177,30 @@ class SessionFile:
 
     async def add_samples(self, samples: Iterable[Sample]) -> None:
         rows = [(sample.time, msgspec.json.encode(sample).decode()) for sample in samples]
-        await self._write("INSERT INTO samples VALUES (?, ?)", rows)
+        await self._write_if_possible("INSERT INTO samples VALUES (?, ?)", rows)
+        self._until_thinning -= len(rows)
+        if self._until_thinning <= 0:
+            self._until_thinning = _THIN_EVERY
+            with suppress(StalledError):
+                await thin(self._db)
 
     async def samples(self, after: float = 0.0, until: float = float("inf"), limit: int = 1000) -> list[Sample]:
         """The latest readings of a span of time, oldest first."""
         rows = await self._read(
             "SELECT body FROM samples WHERE time > ? AND time <= ? ORDER BY time DESC LIMIT ?", (after, until, limit)
         )
-        return [_SAMPLE.decode(body) for (body,) in reversed(rows)]
+        try:
+            return [_SAMPLE.decode(body) for (body,) in reversed(rows)]
+        except _UNREADABLE as error:
+            raise damaged(self.path, f"a device reading is unreadable ({error})") from None
 
     async def set_stream(self, request: str, text: str | None) -> None:
         """Show a reply while it is written; None removes it."""
         if text is None:
-            await self._write("DELETE FROM streams WHERE request = ?", [(request,)])
+            await self._write_if_possible("DELETE FROM streams WHERE request = ?", [(request,)])
         else:
-            await self._write("INSERT OR REPLACE INTO streams VALUES (?, ?)", [(request, text)])
+            row = request, text.encode(errors="replace").decode()
+            await self._write_if_possible("INSERT OR REPLACE INTO streams VALUES (?, ?)", [row])
 
     async def stream(self, request: str) -> str:
         rows = await self._read("SELECT text FROM streams WHERE request = ?", (request,))
@@ -176,23 +209,20 @@ class SessionFile:
     async def mark_screen(self, screen: str, last_key: float | None) -> None:
         """Say, every two seconds, that a screen is attached and when it last saw a key. None detaches it."""
         if last_key is None:
-            await self._write("DELETE FROM screens WHERE screen = ?", [(screen,)])
+            await self._write_if_possible("DELETE FROM screens WHERE screen = ?", [(screen,)])
         else:
-            await self._write("INSERT OR REPLACE INTO screens VALUES (?, ?, ?)", [(screen, time.time(), last_key)])
+            row = screen, time.time(), last_key
+            await self._write_if_possible("INSERT OR REPLACE INTO screens VALUES (?, ?, ?)", [row])
 
     async def last_key(self) -> float | None:
         """When an attached screen last saw a key (0 for never), or None with no screen attached."""
-        rows = await self._read("SELECT max(key) FROM screens WHERE seen > ?", (time.time() - 6,))
+        rows = await self._read("SELECT max(CAST(key AS REAL)) FROM screens WHERE seen > ?", (time.time() - 6,))
         return None if rows[0][0] is None else float(rows[0][0])
 
     async def _read(self, sql: str, values: Sequence[object]) -> list[Any]:
-        async with self._turn:
-            try:
-                return list(await self._db.execute_fetchall(sql, values))
-            except aiosqlite.DatabaseError as error:
-                raise InputError(f"{self.path} cannot be read as a session: {error}") from None
+        return list(await self.attempt(lambda: self._db.read(sql, values)))
 
-    async def _write(self, sql: str, rows: Iterable[Sequence[object]]) -> None:
+    async def _write(self, sql: str, rows: Sequence[Sequence[object]]) -> None:
         """Writes that wait together share a commit, since its wait for the disk is most of their time."""
         if not self._batch:
             self._commit = asyncio.create_task(self._commit_batch())
@@ -201,13 +231,22 @@ class SessionFile:
         await asyncio.shield(self._commit)
 
     async def _commit_batch(self) -> None:
-        async with self._turn:
+        async with self._order:
             batch, self._batch = self._batch, []
-            try:
-                await self._db.execute("BEGIN IMMEDIATE")
-                for sql, writes in itertools.groupby(batch, key=lambda write: write[0]):
-                    await self._db.executemany(sql, [row for _, rows in writes for row in rows])
-                await self._db.commit()
-            except BaseException:
-                await self._db.rollback()
-                raise
+            alike = itertools.groupby(batch, key=lambda write: write[0])
+            statements = [(sql, [row for _, rows in writes for row in rows]) for sql, writes in alike]
+            await self.attempt(lambda: self._db.write(*statements))
+
+    async def _write_if_possible(self, sql: str, rows: Sequence[Sequence[object]]) -> None:
+        """For what is only shown, and soon out of date."""
+        with suppress(StalledError):
+            await self._write(sql, rows)
+
+
+def _encoded(event: Event) -> str:
+    """An event that would not read back, such as one with NaN for a number, must not get in: it would stay for good."""
+    try:
+        _EVENT.decode(body := msgspec.json.encode(event))
+    except _UNREADABLE as error:
+        raise InputError(f"{type(event).__name__} cannot be recorded: {error}") from None
+    return body.decode()

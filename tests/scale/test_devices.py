@@ -1,0 +1,94 @@
+"""Real judges beside someone else's job, and after their engine is killed."""
+
+import asyncio
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from kerneltui.hardware import nvml
+from kerneltui.judge.build import Builder
+from kerneltui.judge.interface import JudgeSpec
+from kerneltui.judge.pool import open_pool
+from kerneltui.records.candidate import Candidate
+from tests.judge.kit import CALL, SOFTMAX, SOFTMAX_PROBLEM, TARGETS, XY, model, row_kernel
+
+# Takes all of the first card's free memory but 2 GB, until its input ends.
+OTHER_JOB = """
+import sys
+from ctypes import CDLL, byref, c_size_t, c_void_p
+cuda, context, free, total = CDLL("libcuda.so.1"), c_void_p(), c_size_t(), c_size_t()
+assert not (cuda.cuInit(0) or cuda.cuDevicePrimaryCtxRetain(byref(context), 0) or cuda.cuCtxSetCurrent(context))
+assert not cuda.cuMemGetInfo_v2(byref(free), byref(total))
+assert not cuda.cuMemAlloc_v2(byref(c_void_p()), c_size_t(free.value - (2 << 30)))
+print("held", flush=True)
+sys.stdin.read()
+"""
+# Stands where an engine does, and judges a kernel that never ends.
+ENGINE = """
+import sys
+from tests.judge.kit import CALL, SOFTMAX_PROBLEM, XY, Court, model
+with Court(sys.argv[1], SOFTMAX_PROBLEM, timeout=200) as court:
+    spin = court.rows(XY, "while (((volatile float*)x)[0] != 12345.f) {}")
+    forward = "open(os.environ['TMPDIR'] + '/called', 'w').close()\\n" + CALL
+    sys.exit(court.judge(model(forward, top="import os"), spin).reason)
+"""
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def ended(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+@pytest.mark.gpu
+async def test_memory_that_another_job_holds_is_waited_for_and_not_blamed_on_the_branch(monkeypatch):
+    monkeypatch.setattr("kerneltui.judge.pool.BUSY_SECONDS", 0.5)
+    notes, card = asyncio.Queue(), nvml.cards()[0]
+    scratch = model(CALL, top="scratch = torch.empty(3 << 30, dtype=torch.uint8, device='cuda')")
+    async with open_pool(JudgeSpec(SOFTMAX_PROBLEM, "cuda"), [card.index], note=notes.put_nowait) as pool:
+        build = await Builder((await pool.start()).device).build(Candidate(scratch, row_kernel("cuda", XY, SOFTMAX)))
+        environment = os.environ | {"CUDA_VISIBLE_DEVICES": card.uuid}
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        with subprocess.Popen([sys.executable, "-c", OTHER_JOB], env=environment, **pipes) as other:
+            assert other.stdout.readline() == b"held\n"
+            judging, told = asyncio.create_task(pool.judge(build)), asyncio.create_task(notes.get())
+            await asyncio.wait([judging, told], return_when=asyncio.FIRST_COMPLETED)
+            assert not judging.done(), judging.result()
+            assert "other jobs hold the memory" in told.result()
+        verdict = await judging
+    assert (verdict.outcome, verdict.reason) == ("correct", "")
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_no_orphan_holds_the_device_after_kill_9(target, tmp_path):
+    def used():
+        return sum(nvml.sample(card).memory_used for card in nvml.cards()) if target == "cuda" else 0
+
+    before = used()
+    environment = os.environ | {"TMPDIR": str(tmp_path)}
+    engine = subprocess.Popen([sys.executable, "-c", ENGINE, target], cwd=Path(__file__).parents[2], env=environment)
+    try:
+        wait_for(lambda: list(tmp_path.glob("kerneltui-judge-*/run-*/called")) or engine.poll() is not None)
+        assert engine.poll() is None
+        family = psutil.Process(engine.pid).children(recursive=True)
+        assert len(family) >= 3  # the judge, its fork server and a runner
+        assert target == "cpu" or used() > before + (200 << 20)
+    finally:
+        engine.kill()
+        engine.wait()
+    wait_for(lambda: all(map(ended, family)), 20)
+    wait_for(lambda: used() < before + (100 << 20), 20)
+    assert not list(tmp_path.glob("kerneltui-judge-*"))
