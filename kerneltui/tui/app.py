@@ -1,6 +1,6 @@
 """The terminal app: `watch` opens it on a session or on the home screen."""
 
-import sys
+import os
 from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
@@ -9,7 +9,6 @@ from typing import Any
 from textual.app import SystemCommand
 from textual.screen import Screen
 
-from kerneltui.records.errors import InputError
 from kerneltui.search.settings import Settings, load_settings
 from kerneltui.tui import keys, terminal
 from kerneltui.tui.base import FAILURES, BaseApp
@@ -17,12 +16,13 @@ from kerneltui.tui.feed import Feed
 from kerneltui.tui.palette import Palette
 from kerneltui.tui.screens.session import SessionScreen
 from kerneltui.tui.views.status import farewell
+from kerneltui.tui.widgets.surface import Surface
 
 
 def watch(path: Path | None) -> None:
     """Run until the operator detaches, then say how to come back."""
-    if not (sys.stdin.isatty() and sys.stdout.isatty()):
-        raise InputError("the screen needs a terminal. Over SSH add -t; in a script use --headless, `list` or `show`")
+    for name in ("COLUMNS", "LINES"):  # exported by some shells, they would pin the size
+        os.environ.pop(name, None)
     app = KernelApp(path, load_settings())
     terminal.end_with_terminal()
     message = app.run()
@@ -67,17 +67,20 @@ class KernelApp(BaseApp):
             from kerneltui.tui.screens.home import HomeScreen
 
             screen = HomeScreen()
-        while len(self.screen_stack) > 2:
-            await self.pop_screen()
-        await (self.switch_screen(screen) if len(self.screen_stack) > 1 else self.push_screen(screen))
-        if before:
-            await before.close()
+        try:
+            while len(self.screen_stack) > 2:
+                await self.pop_screen()
+            self.workers.cancel_node(self.screen)
+            await (self.switch_screen(screen) if len(self.screen_stack) > 1 else self.push_screen(screen))
+        finally:
+            if before:
+                await before.close()
 
     def _repaint(self, _theme: object) -> None:
         self.palette = Palette(self.current_theme, self.no_color)
         for screen in self.screen_stack:
-            for widget in screen.query("Surface"):
-                widget.refresh()
+            for widget in screen.query(Surface):
+                widget.repaint()
 
     def get_system_commands(self, screen: Screen[Any]) -> Iterable[SystemCommand]:
         yield SystemCommand("Theme", "Change the colours", self.action_change_theme)

@@ -1,15 +1,18 @@
 """What every screen shares: the palette, the keys, messages, and errors that become messages."""
 
+import asyncio
 import os
 import sqlite3
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from functools import wraps
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
 from textual import events
 from textual.app import App
+from textual.message_pump import MessagePump
 from textual.notifications import SeverityLevel
 from textual.widget import Widget
 
@@ -34,6 +37,7 @@ class BaseApp(App[str]):
         self.settings = settings
         self.keymap = Keymap(settings.keys)
         self.editing = False
+        self.typed: asyncio.Queue[events.Event] = asyncio.Queue()
         self._last_key = 0.0
         self.animation_level = "none"
         self.register_theme(THEME)
@@ -49,11 +53,26 @@ class BaseApp(App[str]):
         return time.time() if self.editing else self._last_key
 
     async def on_event(self, event: events.Event) -> None:
-        if isinstance(event, events.Key):
-            self._last_key = time.time()
-        elif isinstance(event, events.Paste):
+        if not isinstance(event, events.Key | events.Paste) or event.is_forwarded:
+            await super().on_event(event)
+            return
+        if isinstance(event, events.Paste):
             event.text = "\n".join(clean_lines(event.text.replace("\r\n", "\n").replace("\r", "\n")))
-        await super().on_event(event)
+        self._last_key = time.time()
+        self.typed.put_nowait(event)
+
+    def on_load(self) -> None:
+        self.run_worker(self._take_keys_in_turn())
+
+    async def _take_keys_in_turn(self) -> None:
+        """A slow link delivers keys in bursts. Each must meet the screen as the one before left it:
+        otherwise the letters of a hint would run as commands while its box opens."""
+        while True:
+            await super().on_event(await self.typed.get())
+            for _ in range(2):  # the key rises to the app, then what its action posted does
+                for node in (self.focused or self.screen).ancestors_with_self:
+                    await _drained(node)
+            self.typed.task_done()
 
     def say(self, text: str, severity: SeverityLevel = "information") -> None:
         self.clear_notifications()
@@ -63,6 +82,14 @@ class BaseApp(App[str]):
     async def open_session(self, path: Path | None) -> None:
         """Show a session, or with None the home screen."""
         raise NotImplementedError
+
+
+async def _drained(node: MessagePump) -> None:
+    """Wait until it has handled the messages that it holds. One that is closing may never say so."""
+    done = asyncio.Event()
+    if node.call_later(done.set):
+        with suppress(TimeoutError):
+            await asyncio.wait_for(done.wait(), 1)
 
 
 def app_of(widget: Widget) -> BaseApp:

@@ -81,11 +81,20 @@ FORM = (
 )
 GROUPS = {"Move": MOVE, "Look": LOOK, "Steer": STEER, "Review": REVIEW, "Home": HOME, "Forms": FORM, "Always": ALWAYS}
 DEFAULTS = {key.action: key.keys for group in GROUPS.values() for key in group}
+_TOGETHER = ((MOVE, LOOK, STEER, REVIEW, ALWAYS), (MOVE, HOME, ALWAYS), (FORM,))  # in force at the same time
 COMMANDS = {key.action for key in (*LOOK, *STEER, *REVIEW, *HOME, *ALWAYS)} - {"command_palette"}
 
 
-def bindings(*keys: Key, priority: bool = False) -> list[BindingType]:
-    return [Binding(key.keys, key.action, key.help, show=False, id=key.action, priority=priority) for key in keys]
+def bindings(*keys: Key) -> list[BindingType]:
+    return [Binding(key.keys, key.action, key.help, show=False, id=key.action) for key in keys]
+
+
+def _names(action: str, keys: str) -> list[str]:
+    """Textual's names for keys as a person writes them, such as "?" or "j, down"."""
+    if not keys.strip(", ") and keys != ",":
+        raise InputError(f"the settings file gives {action} no key")
+    written = ["comma"] if keys == "," else [name.strip() for name in keys.split(",") if name.strip()]
+    return [binding.key for binding in Binding.make_bindings((name, action) for name in written)]
 
 
 class Keymap:
@@ -97,12 +106,18 @@ class Keymap:
             raise InputError(
                 f"the settings file maps a key to {action!r}, which is no action. Did you mean {nearest!r}?"
             )
-        self.changes = dict(changes)
+        self.changes = {action: ",".join(_names(action, keys)) for action, keys in changes.items()}
+        for groups in _TOGETHER:
+            owners: dict[str, str] = {}
+            for action in (key.action for group in groups for key in group):
+                for name in self.changes.get(action, DEFAULTS[action]).split(","):
+                    if (owner := owners.setdefault(name, action)) != action:
+                        raise InputError(f"with the settings file's [keys], {name!r} is both {owner} and {action}")
 
     def __getitem__(self, action: str) -> str:
         """The action's first key, as it is shown."""
         return self.all(action)[0]
 
     def all(self, action: str) -> list[str]:
-        names = [name.strip() for name in self.changes.get(action, DEFAULTS[action]).split(",")]
+        names = self.changes.get(action, DEFAULTS[action]).split(",")
         return [name if len(name) == 1 or name == "enter" else format_key(name) for name in names]

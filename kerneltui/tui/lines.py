@@ -17,16 +17,17 @@ _WORD = re.compile(r"[^ ]+ *| +")
 
 def clean(text: str) -> str:
     """One line of text that does nothing to a terminal."""
-    return _UNSAFE.sub(lambda found: _STAND_INS.get(found[0], "�"), text)
+    return text if text.isprintable() else _UNSAFE.sub(lambda found: _STAND_INS.get(found[0], "�"), text)
 
 
 def clean_lines(text: str) -> list[str]:
     """A text's lines, numbered as a compiler numbers them."""
-    return [clean(line.removesuffix("\r").expandtabs(4)) for line in text.removesuffix("\n").split("\n")]
+    lines = text.replace("\r\n", "\n").removesuffix("\n").expandtabs(4).split("\n")
+    return lines if "".join(lines).isprintable() else [clean(line) for line in lines]
 
 
 def plain(line: Line) -> str:
-    return "".join(text for text, _ in line)
+    return "".join([text for text, _ in line])
 
 
 def measure(line: Line) -> int:

@@ -36,6 +36,8 @@ class Palette:
         self._tones["match"] = Style(reverse=True, bold=True)
         if theme.ansi or colourless:
             self._use_terminal_colours(hues)
+            if colourless:
+                self._tones = {tone: style.without_color for tone, style in self._tones.items()}
         else:
             self._use_theme_colours(theme, hues)
 
@@ -70,4 +72,4 @@ class Palette:
 
     def strip(self, line: Line) -> Strip:
         """The one way from a line to the terminal."""
-        return Strip([Segment(clean(text), self.style(tones)) for text, tones in line if text]).simplify()
+        return Strip([Segment(clean(text), self.style(tones)) for text, tones in line if text])

@@ -8,6 +8,8 @@ from kerneltui.store import catalog
 from kerneltui.store.file import SessionFile
 from kerneltui.store.lock import engine_alive
 from kerneltui.tui.base import FAILURES
+from kerneltui.tui.views import tabs
+from kerneltui.tui.views.documents import Document
 from kerneltui.tui.views.sessions import Summary, summarize
 
 LIVE_SECONDS = 5
@@ -45,6 +47,10 @@ def _stamp(path: Path) -> object:
 async def _read(path: Path) -> Summary:
     try:
         async with await SessionFile.open(path, writable=False) as file:
-            return summarize(path, await file.load(), catalog.is_shipped(path))
+            session, source = await file.load(), Document()
+            if session.best:
+                first_tab = next(iter(tabs.tabs_of(session, session.best)))
+                source = await tabs.load(file, session, session.best, first_tab, None, 80)
+            return summarize(path, session, catalog.is_shipped(path), source)
     except FAILURES as error:
         return Summary(path, problem=str(error))

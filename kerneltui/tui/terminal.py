@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import select
 import shlex
 import shutil
@@ -33,7 +34,7 @@ def end_with_terminal() -> None:
 
 def scratch_file(name: str, text: str) -> Path:
     """Keep a text where the operator can find it again."""
-    path = paths.cache_dir() / "texts" / name
+    path = paths.cache_dir() / "texts" / re.sub(r"[^\w.+-]", "_", name)[-200:]
     path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
     path.write_text(text, encoding="utf-8", errors="replace")
     return path
@@ -49,6 +50,8 @@ async def copy(app: BaseApp, text: str) -> None:
 
 async def edit(app: BaseApp, path: Path) -> str:
     """Hand the terminal to $VISUAL or $EDITOR, and return the file as it was saved. The app goes on, unpainted."""
+    if app.editing:  # a second key was already on its way
+        raise InputError("the editor was already open")
     editor = os.environ.get("VISUAL") or os.environ.get("EDITOR") or "vi"
     try:
         command = shlex.split(editor)

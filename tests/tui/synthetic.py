@@ -11,17 +11,17 @@ from kerneltui.records.problem import Baseline, Problem, TensorInfo
 from kerneltui.records.verdict import Check, KernelInfo, Mismatch, Timing, Verdict
 from kerneltui.store.file import SessionFile
 
-START = 1_800_000_000.0
+START = 1_700_000_000.0
 EAGER_MS = 1.4
+SESSION_ID = "abc123"
 MODELS = (ModelSpec("alpha", "alpha", "http://127.0.0.1:9/v1"), ModelSpec("beta", "beta", "http://127.0.0.1:9/v1"))
 PROBLEM = Problem(
     "softmax",
     "import torch\n\n\nclass Model(torch.nn.Softmax):\n    pass\n",
 )
-BASELINE = Baseline(
-    Device("cuda", "Test GPU 80GB", "sm_90", software="torch 2.11.0, CUDA 13.0"), "fp32", "fp32", 8.8e-8, EAGER_MS, 0.71,  # noqa: E501
-    inputs=(TensorInfo("x", "float32", (4096, 65536)),), outputs=(TensorInfo("0", "float32", (4096, 65536)),),
-)  # fmt: skip
+DEVICE = Device("cuda", "Test GPU 80GB", "sm_90", software="torch 2.11.0, CUDA 13.0")
+TENSOR = TensorInfo("x", "float32", (4096, 65536))
+BASELINE = Baseline(DEVICE, "fp32", "fp32", 8.8e-8, EAGER_MS, 0.71, inputs=(TENSOR,), outputs=(TENSOR,))
 TITLES = (
     "Online max and sum in one pass", "Load 16 bytes a thread", "Keep the row in registers", "Warp shuffles to reduce",
     "Two blocks a row, as a cluster", "Prescaled exp2", "Stream the stores past L2", "Persistent blocks",
@@ -36,7 +36,17 @@ CHECKS = (
     "stale memory",
     "bounds",
 )
-MODEL_PY = "import kernel\nimport torch\n\n\nclass ModelNew(torch.nn.Module):\n    def forward(self, x):\n        y = torch.empty_like(x)\n        kernel.softmax(x, y, x.shape[0], x.shape[1])\n        return y\n"  # noqa: E501
+MODEL_PY = """\
+import kernel
+import torch
+
+
+class ModelNew(torch.nn.Module):
+    def forward(self, x):
+        y = torch.empty_like(x)
+        kernel.softmax(x, y, x.shape[0], x.shape[1])
+        return y
+"""
 FUNCTION = """\
 /* One block a row,
    variant {variant}. */
@@ -96,7 +106,7 @@ class Search:
     @classmethod
     async def create(cls, path, lines=60, reason="", baseline=BASELINE, **config):
         config = SearchConfig(**{"target": "cuda", "models": MODELS} | config)
-        self = cls(await SessionFile.create(path, ev.SessionCreated(PROBLEM, config, reason)), lines)
+        self = cls(await SessionFile.create(path, ev.SessionCreated(PROBLEM, config, reason, id=SESSION_ID)), lines)
         await self.file._write("UPDATE events SET time = ?", [(START,)])
         self.sources = [await self.file.put_candidate(Candidate(MODEL_PY, kernel(n, lines))) for n in range(40)]
         reply = f"Here it is.\n\n```cuda\n{kernel(0)}```\n"

@@ -22,7 +22,7 @@ from kerneltui.tui.widgets.surface import Bar
 
 class Dialog(ModalScreen[None]):
     BINDINGS = [
-        *keys.bindings(keys.FORM[0], priority=True),
+        *keys.bindings(keys.FORM[0]),
         Binding("enter", "accept", show=False),
         Binding("escape", "dismiss", show=False),
         Binding("down", "app.focus_next", show=False),
@@ -76,6 +76,10 @@ class Dialog(ModalScreen[None]):
         except ValueError:
             raise InputError(f"{name.replace('_', ' ')} must be a number, not {self.value(name)!r}") from None
         return int(number) if number is not None and number.is_integer() else number
+
+    def on_descendant_focus(self) -> None:
+        for field in self.query(".field"):
+            field.set_class(field.has_focus_within, "-focused")
 
     @on(Input.Changed)
     @on(Choice.Changed)

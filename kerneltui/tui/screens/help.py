@@ -33,5 +33,5 @@ def help_sheet(keymap: Keymap, at_home: bool) -> Sheet:
 
 
 def _group(keymap: Keymap, name: str) -> list[Line]:
-    rows = [[*fit([("  ".join(keymap.all(k.action)), "info bold")], 12), (k.help, "")] for k in keys.GROUPS[name]]
+    rows = [[*fit([("  ".join(keymap.all(k.action)), "info bold")], 14), (k.help, "")] for k in keys.GROUPS[name]]
     return [[(name, "best bold")], *rows, []]

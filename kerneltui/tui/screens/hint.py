@@ -18,7 +18,7 @@ ON_BEST, STANDING = "on the best", "as a standing rule"
 
 
 class TextDialog(Dialog):
-    BINDINGS = keys.bindings(keys.FORM[1], priority=True)
+    BINDINGS = keys.bindings(keys.FORM[1])
 
     def __init__(self, title: str, text: str, placeholder: str, send: Send) -> None:
         super().__init__(title)

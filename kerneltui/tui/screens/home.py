@@ -61,12 +61,16 @@ class HomeScreen(Screen[None]):
         self.finder = Finder()
         self.story = TextPane("The best line", self._story, "story")
         self.chart = TextPane("Best by round", self._chart, "rounds")
+        self.source = TextPane("The best kernel", self._source, "kernel")
+        self.preview = Widget(self.story, self.chart, id="preview")
+        self.source.can_focus = self.chart.can_focus = False
         self.chart.foot = lambda width: chart.legend(s.chart, width) if (s := self._summary) and s.chart else []
 
     def compose(self) -> ComposeResult:
         yield Bar(self._header, "band")
         yield self.list
-        yield Widget(self.story, self.chart, id="preview")
+        yield self.preview
+        yield self.source
         yield self.finder
         yield Bar(self._keys)
 
@@ -81,7 +85,17 @@ class HomeScreen(Screen[None]):
     async def reload(self) -> None:
         async for _ in self.shelf.refresh():
             self.list.update()
+            self.on_resize()
             self.on_list_pane_moved()
+
+    def on_resize(self) -> None:
+        """The list takes what it needs, up to half. The best kernel shows where there is room left."""
+        room, summaries = self.size.height - 2, self.shelf.summaries.values()
+        listed = min(max(len(summaries), 3) + 3, room // 2 + 1)
+        story = min(20, max(12, *(len(summary.steps) + 3 for summary in summaries), 0))
+        self.source.display = room - listed - story >= 8
+        self.list.styles.height = listed
+        self.preview.styles.height = story if self.source.display else "1fr"
 
     @property
     def _summary(self) -> sessions.Summary | None:
@@ -98,12 +112,16 @@ class HomeScreen(Screen[None]):
     def _story(self, width: int, _height: int) -> list[Line]:
         return sessions.story(self._summary, width) if self._summary else []
 
+    def _source(self, _width: int, height: int) -> list[Line]:
+        rows = self._summary.source.rows if self._summary else []
+        return [[(rows[n].gutter, "faint"), *rows[n].line()] for n in range(min(height, len(rows)))]
+
     def _chart(self, width: int, height: int) -> list[Line]:
         return chart.describe(s.chart, width, height) if (s := self._summary) and s.chart else []
 
     def on_list_pane_moved(self) -> None:
-        self.story.redraw()
-        self.chart.redraw()
+        for pane in (self.story, self.chart, self.source):
+            pane.redraw()
 
     def _path(self) -> Path:
         if not self.list.key:
@@ -124,12 +142,12 @@ class HomeScreen(Screen[None]):
 
     @explained
     async def action_rename(self) -> None:
-        catalog._require_idle(self._path(), "renamed")
+        catalog.require_idle(self._path(), "renamed")
         self.app.push_screen(RenameDialog(self._path(), self))
 
     @explained
     async def action_delete(self) -> None:
-        catalog._require_idle(path := self._path(), "deleted")
+        catalog.require_idle(path := self._path(), "deleted")
 
         async def delete() -> None:
             catalog.delete(path)

@@ -1,10 +1,12 @@
 """The lineage of a branch, as a list whose rows lead to the tree."""
 
 from kerneltui.records.session import Session
-from kerneltui.tui.lines import Line
+from kerneltui.tui.lines import Line, wrap
 from kerneltui.tui.screens.sheet import Sheet
 from kerneltui.tui.views import lineage, status, table
 from kerneltui.tui.widgets.pane import ListPane
+
+STORY = 4  # lines for the reasoning behind the step under the cursor
 
 
 class LineagePane(ListPane):
@@ -12,6 +14,7 @@ class LineagePane(ListPane):
         super().__init__(f"How {branch} came to be")
         self._steps = lineage.steps(session, branch)
         self.keys = [step.id for step in session.lineage(branch)]
+        self._ideas = [session.ideas[session.branches[key].idea] for key in self.keys]
         self.cursor = len(self.keys) - 1
 
     def titles(self, width: int) -> list[Line]:
@@ -19,6 +22,11 @@ class LineagePane(ListPane):
 
     def row(self, index: int, width: int) -> Line:
         return table.row(lineage.COLUMNS, self._steps[index], width)
+
+    def trailer(self, width: int) -> list[Line]:
+        idea = self._ideas[self.cursor]
+        story = wrap([(f"{idea.title.rstrip('.')}. ", "bold"), (idea.rationale[:2000], "muted")], max(width, 20))
+        return [[], *story, *[[]] * STORY][: STORY + 1]
 
     def footing(self) -> Line:
         return status.key_hints({"enter": "go to the branch", "esc": "close"})

@@ -8,9 +8,8 @@ from textual.widget import Widget
 
 from kerneltui.judge.problem import shipped_problems
 from kerneltui.records.config import SearchConfig
-from kerneltui.records.errors import InputError
+from kerneltui.records.errors import InputError, KerneltuiError
 from kerneltui.search import launch
-from kerneltui.store import catalog
 from kerneltui.tui.base import app_of
 from kerneltui.tui.feed import Feed
 from kerneltui.tui.lines import Line, paragraphs
@@ -36,15 +35,18 @@ class StartDialog(SettingsDialog):
     def request(self) -> launch.NewSearch:
         models = tuple(split_names(self.value("models")))
         url = self.value("base_url") or None
-        return launch.NewSearch(name=self.value("name"), models=models, base_url=url, config=self.numbers())
+        config = self.numbers()
+        if not self.value("gate"):
+            del config["gate"]
+        return launch.NewSearch(name=self.value("name"), models=models, base_url=url, config=config)
 
     async def start(self, new: launch.NewSearch) -> None:
         app = app_of(self)
         path = await launch.create_session(new)
         try:
-            await launch.start_engine(path)
-        except InputError:
-            catalog.delete(path)  # it never started, so its name stays free
+            await launch.start_engine(path, until_measured=True)
+        except KerneltuiError:
+            await launch.discard_if_unmeasured(path)
             raise
         await app.open_session(path)
 

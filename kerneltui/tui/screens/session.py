@@ -1,9 +1,12 @@
 """The session screen: watching and steering, with the keys that review a search and take results from it."""
 
+import asyncio
+
 from kerneltui.records.errors import InputError
 from kerneltui.records.session import Branch
 from kerneltui.tui import keys, terminal
 from kerneltui.tui.base import app_of, explained
+from kerneltui.tui.feed import Feed
 from kerneltui.tui.lines import Line
 from kerneltui.tui.screens.steering import SteeringScreen
 from kerneltui.tui.views import status, tabs
@@ -11,6 +14,10 @@ from kerneltui.tui.views import status, tabs
 
 class SessionScreen(SteeringScreen):
     BINDINGS = keys.bindings(*keys.REVIEW)
+
+    def __init__(self, feed: Feed) -> None:
+        super().__init__(feed)
+        self._stepping = asyncio.Lock()
 
     def key_bar(self, width: int) -> Line:
         feed, board = self.feed, self.board
@@ -30,28 +37,22 @@ class SessionScreen(SteeringScreen):
         last = {"help": "help", "detach": "detach" if feed.running else "quit"}
         return status.key_bar(app_of(self).keymap, labels, last, width)
 
-    def _stops(self) -> list[int]:
-        """The last event of every round but the latest, which is now."""
-        return [round_.last_event for round_ in self.feed.live.rounds[:-1]]
+    def action_earlier(self) -> None:
+        self._step(-1)
+
+    def action_later(self) -> None:
+        self._step(1)
 
     @explained
-    async def action_earlier(self) -> None:
-        earlier = [stop for stop in self._stops() if stop < self.feed.session.last_event]
-        if not earlier:
-            raise InputError("This is the first round.")
-        await self.travel(earlier[-1])
-        self._go_to_best()
-
-    @explained
-    async def action_later(self) -> None:
-        if not (past := self.feed.past):
-            raise InputError("This is the latest round.")
-        await self.travel(next((stop for stop in self._stops() if stop > past.last_event), None))
-        self._go_to_best()
-
-    def _go_to_best(self) -> None:
-        if best := self.feed.session.best:
-            self.board.search.reveal(best)
+    async def _step(self, rounds: int) -> None:
+        """Go to the end of another round. The end of the latest one is now."""
+        async with self._stepping:
+            all_rounds, number = self.feed.live.rounds, len(self.feed.session.rounds) - 1 + rounds
+            if not 0 <= number < len(all_rounds):
+                raise InputError(f"This is the {'first' if rounds < 0 else 'latest'} round.")
+            await self.travel(all_rounds[number].last_event if number < len(all_rounds) - 1 else None)
+            if best := self.feed.session.best:
+                self.board.search.reveal(best)
 
     def branch_or_best(self, purpose: str) -> Branch:
         session = self.feed.session

@@ -26,8 +26,8 @@ class Sheet(ModalScreen[str]):
 
     def on_resize(self, event: events.Resize) -> None:
         width = self.pane.styles.width = min(self._width, event.size.width)
-        rows = self.pane.prepare(width - 4, event.size.height - 2) + len(self.pane.titles(width))
-        self.pane.styles.height = min(event.size.height, rows + 2)
+        rows = self.pane.prepare(width - 4, event.size.height - 2)
+        self.pane.styles.height = min(event.size.height, rows + self.pane.frame_height(width))
 
     def on_click(self, event: events.Click) -> None:
         if event.widget is self:

@@ -24,7 +24,8 @@ class SteeringScreen(WatchingScreen):
 
     async def send(self, command: ev.Command) -> None:
         self.require_steerable()
-        await steering.send(self.feed.file, command)
+        await self.catch_up()
+        await steering.send(self.feed.file, command, self.feed.live)
         await self.catch_up()
 
     async def _send_and_say(self, command: ev.Command, done: str) -> None:
@@ -116,7 +117,7 @@ class SteeringScreen(WatchingScreen):
         live = self.feed.live
         if self.feed.running:
             await self.send(ev.Continued() if live.paused or live.gate else ev.Paused())
-        elif live.state == "done" and not live.submissions:
+        elif status.exhausted(live):
             raise InputError(f"The search is done. {app_of(self).keymap['add_round']} adds a round.")
         else:
             await self.start_engine()

@@ -1,5 +1,6 @@
 """The best of each round as columns, with the baselines as lines behind them."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from kerneltui.records.session import Session
@@ -22,9 +23,10 @@ class Chart(NamedTuple):
     marks: list[Mark]
 
 
-def of(session: Session) -> Chart:
-    best = []
-    for round_ in session.rounds:
+def of(session: Session, known: Sequence[float] = ()) -> Chart:
+    """`known` is the best of the first rounds, where nothing has changed."""
+    best = list(known)
+    for round_ in session.rounds[len(best) :]:
         branches = map(session.branches.__getitem__, round_.branches)
         best.append(max((branch.speedup or 0.0 for branch in branches if not branch.pruned), default=0.0))
     marks = [Mark("eager", 1.0, "─", "muted")]

@@ -40,6 +40,7 @@ def _branch(session: Session, branch: Branch, width: int, roomy: bool) -> list[l
     return [
         _summary(verdict, width),
         _race(session, width, branch, timing) + _timing_notes(session, branch, verdict, width) if timing else [],
+        _warnings(verdict, width),
         _check_table(verdict.checks, width) if roomy else flow(map(_chip, verdict.checks), width),
         _kernels(verdict.kernels or (branch.build.kernels if branch.build else ()), width),
         _kernelbench(verdict, width),
@@ -52,16 +53,22 @@ def _summary(verdict: Verdict, width: int) -> list[Line]:
     parts: list[Line] = [
         [(f"{mark} {words}", f"{tone} bold")],
         [(verdict.grade or "", "")],
+        [(figures.plural(len(verdict.warnings), "warning"), "warn")] if verdict.warnings else [],
         [("error ", "muted"), (figures.error(verdict.error), "")] if verdict.error is not None else [],
         [("re-timed", "muted")] if verdict.confirmed else [],
     ]
-    lines = flow(parts, width, " · ") + paragraphs(verdict.reason, width)
+    lines = flow(parts, width, " · ")[:1] + paragraphs(verdict.reason, width)
     if mismatch := next((check.mismatch for check in verdict.checks if check.mismatch), None):
         where = [(f"output {mismatch.output} at ", "muted"), (str(list(mismatch.index)), "")]
         lines += flow([where, _fact("expected", mismatch.expected), _fact("got", mismatch.got, "bad")], width)
-    for warning in (*verdict.warnings, verdict.timing.disturbed if verdict.timing else ""):
-        lines += wrap([("! ", "warn"), (warning, "warn")], width, 2) if warning else []
     return lines
+
+
+def _warnings(verdict: Verdict, width: int) -> list[Line]:
+    warnings = list(verdict.warnings)
+    if verdict.timing and (cause := verdict.timing.disturbed) and not any(cause in said for said in warnings):
+        warnings.append(cause)
+    return [line for warning in warnings for line in wrap([(f"! {warning}", "warn")], width, 2)]
 
 
 def _fact(name: str, value: str, tone: str = "") -> Line:

@@ -17,7 +17,10 @@ def describe(readings: Mapping[str, Sequence[Sample]], width: int, height: int) 
         gauges += _gauge("power", last.power_w, last.power_limit_w, "warn", _power(last), width)
         room = height // len(readings) - len(head) - len(facts)
         if room <= len(gauges):
-            gauges, facts = [], flow([_memory(last), _power(last), *_parts(last)], width, " · ")
+            parts = sorted(
+                [_memory(last), _power(last), *_parts(last)], key=lambda part: "warn" not in dict(part).values()
+            )
+            gauges, facts = [], flow(parts, width, " · ")  # warnings come first, where they cannot scroll away
             room = height // len(readings) - len(head) - len(facts)
         lines += head + _load(samples, width, max(1, room - len(gauges))) + gauges + facts
     return lines
@@ -65,8 +68,13 @@ def _parts(sample: Sample) -> list[Line]:
         return [_value(number, unit) for number, unit in readings if number is not None]
     return [
         _value(sample.temperature_c, "°C"),
-        [("SM ", "muted"), *_value(sample.sm_mhz, " MHz")],
-        [("mem ", "muted"), *_value(sample.memory_mhz, " MHz")],
+        [
+            ("SM ", "muted"),
+            *_value(sample.sm_mhz, ""),
+            (" mem ", "muted"),
+            *_value(sample.memory_mhz, ""),
+            (" MHz", "muted"),
+        ],
         [(f"! throttled: {', '.join(sample.throttles)}", "warn")] if sample.throttles else [],
         _others(sample),
     ]

@@ -24,10 +24,24 @@ class Row(NamedTuple):
         return toned(line, self.tone) if self.tone else line
 
 
+class _Numbered:
+    """The rows of a file, made when they are asked for."""
+
+    def __init__(self, source: Code) -> None:
+        self._source = source
+        self._digits = max(3, len(str(len(source.lines))))
+
+    def __len__(self) -> int:
+        return len(self._source.lines)
+
+    def __getitem__(self, index: int) -> Row:
+        return Row(self._source.lines[index], "", f"{index + 1:>{self._digits}} ", self._source, index)
+
+
 @dataclass
 class Document:
     text: str = ""  # what a copy takes
-    rows: list[Row] = field(default_factory=list)
+    rows: list[Row] | _Numbered = field(default_factory=list)
     growing: bool = False  # a reply that is still being written
 
 
@@ -50,9 +64,7 @@ def notice(text: str, width: int) -> Document:
 
 
 def code(text: str, language: str) -> Document:
-    source = Code(clean_lines(text), language)
-    digits = max(3, len(str(len(source.lines))))
-    return Document(text, [Row(line, "", f"{n + 1:>{digits}} ", source, n) for n, line in enumerate(source.lines)])
+    return Document(text, _Numbered(Code(clean_lines(text), language)))
 
 
 def diff(files: list[tuple[str, str, str, str]]) -> Document:

@@ -27,10 +27,10 @@ def row(session: Session, key: str, width: int) -> Line:
     if key.startswith(PROMOTION):
         return spread([(f"▲ {key.removeprefix(PROMOTION)}", "operator")], [("seeds next", "muted")], width)
     idea = session.ideas[key]
-    category = [(f"{idea.category:<12}", "muted")] if width >= 64 else []
-    left = [nodes.glyph(session, idea), (" ", ""), *category, *nodes.label(session, idea)]
+    left = [nodes.glyph(session, idea), (" ", ""), *nodes.label(session, idea)]
     correct = sum(session.branches[branch].speedup is not None for branch in idea.branches)
-    right = [(f"{correct}/{len(idea.branches)}", "muted")] if idea.branches else []
+    right = [(f"{idea.category}  ", "muted")] if width >= 56 else []
+    right += [(f"{correct}/{len(idea.branches)}" if idea.branches else "   ", "muted")]
     outcome: Line = [("", "")]
     if best := nodes.best_of(session, idea.branches):
         ratio = nodes.gain_over(session, best, idea.parent)
@@ -48,7 +48,9 @@ def _round(session: Session, number: int, width: int) -> Line:
 
 
 def _hint(session: Session, number: int, width: int) -> Line:
-    hint = session.hints.get(number) or session.rules[number]
+    hint = session.hints.get(number) or session.rules.get(number)
+    if hint is None:  # it has just taken effect
+        return spread([], [], width)
     when = "every round" if hint.standing else f"next, on {hint.on or 'the best'}"
     right = [(when, "muted")] if session.config.models else [("waits for a model", "warn")]
     return spread([(f"{'§' if hint.standing else '✎'} {hint.text}", "operator")], right, width)

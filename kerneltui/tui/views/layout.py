@@ -20,8 +20,8 @@ def arrange(width: int, height: int, focused: str, zoomed: bool, devices: int = 
         side = max(46, width // 4)
         gpu = min(height // 2, max(height // 4, 6 * devices + 2))
         return (
-            _stack(0, side + 4, height, tree=0, ideas=height // 3)
-            | _stack(side + 4, width - 2 * side - 4, height, source=0)
+            _stack(0, side + 10, height, tree=0, ideas=height // 3)
+            | _stack(side + 10, width - 2 * side - 10, height, source=0)
             | _stack(width - side, side, height, checks=0, devices=gpu, chart=height // 4)
         )
     if width >= 110 and height >= 28:

@@ -7,6 +7,7 @@ from kerneltui.records.session import Session
 from kerneltui.tui.lines import Line, paragraphs, plain
 from kerneltui.tui.views import chart, figures, lineage, nodes, status, table
 from kerneltui.tui.views.chart import Chart
+from kerneltui.tui.views.documents import Document
 from kerneltui.tui.views.table import Column
 
 COLUMNS = (
@@ -25,10 +26,11 @@ class Summary:
     changed: float | None = None  # None for a shipped session
     steps: list[list[Line]] = field(default_factory=list)
     chart: Chart | None = None
+    source: Document = field(default_factory=Document)  # of the best branch
     problem: str = ""  # why the file cannot be read
 
 
-def summarize(path: Path, session: Session, shipped: bool) -> Summary:
+def summarize(path: Path, session: Session, shipped: bool, source: Document) -> Summary:
     usage, best = session.usage, session.branches.get(session.best or "")
     cells = [
         status.state(session),
@@ -42,7 +44,7 @@ def summarize(path: Path, session: Session, shipped: bool) -> Summary:
         [(figures.dollars(usage.cost_usd), "")] if usage.cost_usd else [],
     ]
     steps = lineage.steps(session, best.id) if best else []
-    return Summary(path, cells, None if shipped else session.updated, steps, chart.of(session))
+    return Summary(path, cells, None if shipped else session.updated, steps, chart.of(session), source)
 
 
 def row(summary: Summary, now: float, width: int) -> Line:

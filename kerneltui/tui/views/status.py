@@ -84,13 +84,19 @@ def notices(session: Session, width: int) -> list[Line]:
         parts.append(
             [("No model:", "warn bold"), (" ideas and kernels come from the bank, built and timed live.", "warn")]
         )
-    if session.target_reason:
+    if session.target_reason and (session.config.target == "cpu" or not session.finished_rounds):
         parts.append([(f"Target {session.config.target}: ", ""), (session.target_reason.rstrip(".") + ".", "muted")])
     if session.baseline and session.baseline.sizes:
         smaller = session.config.target == "cpu" and session.baseline.sizes.keys() - session.problem.sizes.keys()
         sizes = ", ".join(f"{name}={value}" for name, value in session.baseline.sizes.items())
-        parts.append([("Smaller sizes on cpu: " if smaller else "Sizes: ", ""), (sizes, "muted")])
+        parts.append([("Smaller sizes: " if smaller else "Sizes: ", ""), (sizes, "muted")])
     return flow((clip(part, 2 * width - 20) for part in parts), width)
+
+
+def exhausted(session: Session) -> bool:
+    """Whether it is done, and has been given neither more rounds nor a kernel to judge since."""
+    extended = session.extended_at == len(session.rounds) < session.config.rounds
+    return session.state == "done" and not extended and not session.submissions
 
 
 def outlook(session: Session, plan: Plan | None, keymap: Keymap, now: float, writable: bool, width: int) -> list[Line]:
@@ -105,7 +111,7 @@ def outlook(session: Session, plan: Plan | None, keymap: Keymap, now: float, wri
         parts = [pausing, [(session.reason, "muted")] if not session.rounds else []]
     elif not writable:
         parts = [state(session), reason, [("read-only", "muted")]]
-    elif session.state == "done":
+    elif exhausted(session):
         parts = [state(session), reason, hints(keymap, add_round="add a round")]
     else:
         parts = [state(session), [] if session.reason == "paused" else reason, hints(keymap, go="continue")]

@@ -9,17 +9,15 @@ from pygments.lexer import Lexer
 from pygments.token import Comment, Keyword, Name, Number, Operator, String, _TokenType
 
 from kerneltui.tui.lines import Line
+from kerneltui.tui.views.cuda_lexer import CudaLexer
 
 LEXERS = {"cuda": "cuda", "cu": "cuda", "cpp": "cuda", "c++": "cuda", "python": "python", "py": "python"}
 LEXERS |= {"json": "json", "ptx": "ptx", "asm": "gas"}
 TONES = {
-    Comment.Preproc: "warn", Comment.PreprocFile: "good", Comment: "muted", Keyword.Type: "good", Keyword: "operator",
+    Comment.Preproc: "warn", Comment: "muted", Keyword.Type: "good", Keyword: "operator",
     Operator.Word: "operator", String: "best", Number: "warn", Name.Function: "info bold", Name.Class: "info bold",
     Name.Builtin: "info", Name.Decorator: "warn", Name.Tag: "info", Name.Label: "info",
 }  # fmt: skip
-# Pygments' CUDA lexer takes these for plain names.
-_TYPES = re.compile(r"(__)?(half2?|nv_bfloat162?|nv_fp8\w*|m(128|256|512)\w?|mmask\d+)|\w+_t|CUtensorMap")
-_INTRINSICS = re.compile(r"__\w+|_mm\d*_\w+|atomic[A-Z]\w+|make_[a-z]+\d|cuda[A-Z]\w+")
 _LONG_TOKENS = re.compile(r'/\*.*?\*/|""".*?"""|\\\n', re.DOTALL)
 CHUNK = 24
 LONGEST = 500  # the lexers' patterns take quadratic time on a very long line
@@ -27,6 +25,8 @@ LONGEST = 500  # the lexers' patterns take quadratic time on a very long line
 
 @cache
 def _lexer(language: str) -> Lexer:
+    if LEXERS[language] == "cuda":
+        return CudaLexer()
     from pygments.lexers import get_lexer_by_name
 
     return get_lexer_by_name(LEXERS[language])
@@ -70,9 +70,8 @@ class Code:
         lexed: list[Line] = [[]]
         for _, token, value in _lexer(self._language).get_tokens_unprocessed(text):
             tone = _tone(token)
-            if token is Name and LEXERS[self._language] == "cuda":
-                tone = "good" if _TYPES.fullmatch(value) else "info" if _INTRINSICS.fullmatch(value) else ""
             first, *rest = value.split("\n")
-            lexed[-1].append((first, tone))
+            line = lexed[-1]
+            line.append((line.pop()[0] + first if line and line[-1][1] == tone else first, tone))
             lexed += [[(part, tone)] for part in rest]
         return lexed

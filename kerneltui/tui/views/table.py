@@ -6,6 +6,7 @@ from typing import NamedTuple
 from kerneltui.tui.lines import Line, fit, spread
 
 GAP = 2
+STRETCH = 24  # room beyond this is shared by all columns
 
 
 class Column(NamedTuple):
@@ -27,8 +28,9 @@ def row(columns: Sequence[Column], cells: Sequence[Line], width: int) -> Line:
         if not least[0].optional:
             break
         kept.remove(least)
+    share = max(0, spare - STRETCH) // len(kept)
     line: Line = []
     for column, cell in kept:
-        size = max(1, column.width + spare * column.stretch)
+        size = max(1, column.width + (spare - share * (len(kept) - 1) if column.stretch else share))
         line += [*(spread([], cell, size) if column.right else fit(cell, size)), (" " * GAP, "")]
     return fit(line[:-1], width)

@@ -14,8 +14,6 @@ from kerneltui.tui.widgets.pane import ListPane, Pane, TextPane
 from kerneltui.tui.widgets.source import SourcePane
 from kerneltui.tui.widgets.tree import TreePane
 
-_CHARTED = ev.BranchJudged | ev.RoundStarted | ev.Measured | ev.CompileTimed | ev.StateChanged | ev.Command
-
 
 class Board(Widget):
     def __init__(self, feed: Feed) -> None:
@@ -46,11 +44,18 @@ class Board(Widget):
         self.search.update(self.feed.session)
         self.ideas.update(self.feed.session)
         self._follow_cursor()
-        if entries is None or any(isinstance(entry.event, _CHARTED) for entry in entries):
-            self._chart = chart.of(self.feed.session)
-            self.chart.redraw()
+        self._chart = chart.of(self.feed.session, self._chart.best[: self._untouched_rounds(entries)])
+        self.chart.redraw()
         if entries is None:
             self.update_devices()
+
+    def _untouched_rounds(self, entries: list[Entry] | None) -> int:
+        events = [entry.event for entry in entries or ()]
+        if entries is None or any(isinstance(event, ev.Command) for event in events):
+            return 0
+        branches = self.feed.session.branches
+        judged = [branches[event.id].round for event in events if isinstance(event, ev.BranchJudged)]
+        return min([max(0, len(self._chart.best) - 1), *judged])
 
     def update_devices(self) -> None:
         readings = self.feed.readings

@@ -38,12 +38,19 @@ class Pane(Surface, can_focus=True):
         """Lines above the rows that do not scroll."""
         return []
 
+    def trailer(self, width: int) -> list[Line]:
+        """Lines under the rows that do not scroll."""
+        return []
+
     def row_tone(self, index: int) -> str:
         return ""
 
+    def frame_height(self, width: int) -> int:
+        return 2 + len(self.titles(width)) + len(self.trailer(width))
+
     @property
     def page(self) -> int:
-        return max(1, self.size.height - 2 - len(self.titles(self.size.width)))
+        return max(1, self.size.height - self.frame_height(self.size.width))
 
     def draw(self, width: int, height: int) -> list[Line]:
         room, inner = self.page, max(1, width - 4)
@@ -57,12 +64,13 @@ class Pane(Surface, can_focus=True):
             thumb = range(start, start + length)
         heading = [*([(f"{self.number} ", "muted")] if self.number else []), *self.heading()]
         lines = [_rule("╭", heading, "╮", width, edge)]
-        lines += [[("│ ", edge), *title, (" │", edge)] for title in self.titles(inner)]
+        lines += [[("│ ", edge), *fit(title, inner), (" │", edge)] for title in self.titles(inner)]
         for y, index in enumerate(range(self.top, self.top + room)):
             tone = self.row_tone(index) if index < count else ""
             body = [(" ", ""), *(self.row(index, inner) if index < count else [(" " * inner, "")]), (" ", "")]
             right = ("┃", "best" if self.has_focus else "muted") if y in thumb else ("│", edge)
             lines.append([("│", edge), *(toned(body, tone) if tone else body), right])
+        lines += [[("│ ", edge), *fit(line, inner), (" │", edge)] for line in self.trailer(inner)]
         return [*lines, _rule("╰", self.footing(), "╯", width, edge, to_right=True)]
 
     def move(self, rows: int) -> None:

@@ -64,6 +64,12 @@ class Picker(Widget):
         yield self._field
         yield self.offers
 
+    def on_descendant_focus(self) -> None:
+        self.offers.display = True
+
+    def on_descendant_blur(self) -> None:
+        self.offers.display = self.has_focus_within
+
     def offer(self, names: list[str], problem: str = "") -> None:
         self._names, self.offers.problem = names, problem
         self.on_input_changed()

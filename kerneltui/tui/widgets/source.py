@@ -6,10 +6,11 @@ from rich.cells import cell_len
 from textual import events
 
 from kerneltui.records.session import Branch
+from kerneltui.tui.base import FAILURES
 from kerneltui.tui.feed import Feed
 from kerneltui.tui.lines import Line, fit, highlight, join, measure
 from kerneltui.tui.views import tabs
-from kerneltui.tui.views.documents import Document, Fault
+from kerneltui.tui.views.documents import Document, Fault, notice
 from kerneltui.tui.widgets.pane import Pane
 
 
@@ -42,9 +43,12 @@ class SourcePane(Pane):
         session, node_id = self.feed.session, self._selected or ""
         offered = tabs.tabs_of(session, node_id)
         tab = self.wanted if self.wanted in offered else next(iter(offered))
-        document = await tabs.load(self.feed.file, session, node_id, tab, self.mark, self._width)
         branch = session.branches.get(node_id)
-        faults = await tabs.faults_of(self.feed.file, branch) if branch else []
+        try:
+            document = await tabs.load(self.feed.file, session, node_id, tab, self.mark, self._width)
+            faults = await tabs.faults_of(self.feed.file, branch) if branch else []
+        except FAILURES as error:
+            document, faults = notice(str(error), self._width), []
         following = self.top >= len(self.document.rows) - self.page
         if (node_id, tab) != (self.node_id, self.tab):
             first = next((fault.number for fault in faults if fault.tab == tab), 0)
@@ -93,10 +97,10 @@ class SourcePane(Pane):
     def _find(self) -> None:
         search = self._pattern.search
         rows = self.document.rows if self.query_text else []
-        self._matches = [index for index, row in enumerate(rows) if search(row.text)]
+        self._matches = [index for index in range(len(rows)) if search(rows[index].text)]
 
     def _centre(self, index: int) -> None:
-        if not self.top < index < self.top + self.page - 1:
+        if not self.top <= index < self.top + self.page:
             self.top = index - self.page // 2
         self.redraw()
 
@@ -125,7 +129,9 @@ class SourcePane(Pane):
 
     def heading(self) -> Line:
         title = [(self.node_id or "Source", "best bold" if self.has_focus else "bold"), (" ─ ", "faint")]
-        return title + join(([(label, self._tab_tone(name))] for name, label in self._labels().items()), "  ")
+        labels = self._labels()
+        more = [(" …", "muted")] if len(labels) < len(tabs.tabs_of(self.feed.session, self.node_id)) else []
+        return title + join(([(label, self._tab_tone(name))] for name, label in labels.items()), "  ") + more
 
     def _tab_tone(self, name: str) -> str:
         return "info bold underline" if name == self.tab else "muted"
@@ -133,7 +139,7 @@ class SourcePane(Pane):
     def _labels(self) -> dict[str, str]:
         """The tabs that fit in the frame, the open one always among them."""
         labels = tabs.tabs_of(self.feed.session, self.node_id)
-        room = self.size.width - len(self.node_id or "Source") - 11
+        room = self.size.width - len(self.node_id or "Source") - 13
         while len(labels) > 1 and cell_len("  ".join(labels.values())) > room:
             names = list(labels)
             del labels[names[0] if self.tab in names[-2:] and self.tab != names[0] else names[-1]]
@@ -170,7 +176,7 @@ class SourcePane(Pane):
         self.redraw()
 
     def action_right(self) -> None:
-        rows = self.document.rows[self.top : self.top + self.page]
+        rows = map(self.document.rows.__getitem__, range(len(self.document.rows))[self.top : self.top + self.page])
         if any(len(row.gutter + row.text) > self._left + self._width for row in rows):
             self._left += 8
             self.redraw()

@@ -1,6 +1,7 @@
 """The base of every pane and bar: a widget that paints lines, and sends the terminal only those that changed."""
 
 from collections.abc import Callable
+from itertools import zip_longest
 
 from textual.geometry import Region
 from textual.strip import Strip
@@ -16,6 +17,7 @@ class Surface(Widget):
     def __init__(self, id: str | None = None) -> None:
         super().__init__(id=id)
         self._lines: list[Line] = []
+        self._strips: dict[int, Strip] = {}
 
     def draw(self, width: int, height: int) -> list[Line]:
         """All its lines, each exactly `width` cells."""
@@ -23,20 +25,33 @@ class Surface(Widget):
 
     def redraw(self) -> None:
         width, height = self.size
-        if not width or not self.display:
+        if not width or not self.display or not self.is_attached:
             return
         before, self._lines = self._lines, self.draw(width, height)
-        changed = [y for y in range(height) if before[y : y + 1] != self._lines[y : y + 1]]
+        changed = [y for y, (old, new) in enumerate(zip_longest(before, self._lines)) if old != new]
+        for y in changed:
+            self._strips.pop(y, None)
         if changed:
             self.refresh(*(Region(0, y, width, 1) for y in changed))
 
     def on_resize(self) -> None:
         self.redraw()
 
+    def repaint(self) -> None:
+        """The same lines in new colours."""
+        self._strips.clear()
+        self.refresh()
+
     def render_line(self, y: int) -> Strip:
-        palette = app_of(self).palette
-        line = self._lines[y] if y < len(self._lines) else []
-        return palette.strip(line).adjust_cell_length(self.size.width, palette.style(""))
+        if y not in self._strips:
+            self._strips[y] = app_of(self).palette.strip(self._lines[y] if y < len(self._lines) else [])
+        return self._strips[y]
+
+    def render_lines(self, crop: Region) -> list[Strip]:
+        """The lines come framed and coloured, so Textual's pass over every segment to do that is skipped."""
+        blank = app_of(self).palette.style("")
+        strips = map(self.render_line, crop.line_range)
+        return [s if s.cell_length == crop.width else s.crop_extend(crop.x, crop.right, blank) for s in strips]
 
 
 class Bar(Surface):
@@ -54,6 +69,6 @@ class Bar(Surface):
         return [toned(fit([(" ", ""), *line], width), self._tone) for line in lines]
 
     def redraw(self) -> None:
-        if not self.size.width and self.is_mounted:  # it has no lines, so it has no size either
-            self.draw(self.screen.size.width or self.app.size.width, 0)
+        if not self.size.width and self.is_attached:  # it has no lines, so it has no size either
+            self.draw(self.app.size.width, 0)
         super().redraw()

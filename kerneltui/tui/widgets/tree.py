@@ -37,8 +37,12 @@ class TreePane(ListPane):
             self.outline.folded = folded
             self.outline.catch_up()
             self._arrange(line)
-        elif self.outline.catch_up() or self.filtered:
+        elif self.filtered:
+            self.outline.catch_up()
             self._arrange()
+        elif self._levels and self.outline.catch_up():
+            self.outline.patch(self._levels)
+            self.set_keys(self.outline.rows)
         self.redraw()
 
     def filter(self, words: str, verdict: str) -> None:
@@ -80,7 +84,7 @@ class TreePane(ListPane):
         if node is None:
             eager = [("eager ", "muted"), ("100%", "")] if session.baseline else []
             return spread([("◇ ", "info"), (session.problem.name, "bold")], eager, width)
-        guide = outline.guides[index]
+        guide = outline.guide(index)
         guide = guide if len(guide) <= width // 2 else "…" + guide[-(width // 4) * 2 + 1 :]
         left = [(run, "best" if run[0] in HEAVY else "faint") for run in _GUIDE_RUNS.findall(guide)]
         left += [nodes.glyph(session, node), (" ", ""), *nodes.label(session, node, node.id in outline.best_line)]
@@ -88,13 +92,13 @@ class TreePane(ListPane):
         right += [("▸ ", "info bold")] if node.id in outline.folded and not self.filtered else []
         if isinstance(node, Branch):
             right += nodes.result(session, node)
-            if width >= 60 and node.speedup and node.verdict and node.verdict.timing:
+            if width >= 56 and node.speedup and node.verdict and node.verdict.timing:
                 right = [
                     (figures.millis(node.verdict.timing.time_ms), "muted"),
                     (" " * (7 - measure(right)), ""),
                     *right,
                 ]
-            elif width >= 60 and node.verdict:
+            elif width >= 56 and node.verdict:
                 left.append((f"  {node.verdict.reason[:width]}", "faint"))
         else:
             right.append((f"r{node.round}", "faint"))

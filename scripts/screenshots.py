@@ -1,0 +1,108 @@
+"""Regenerate screenshots/ from the recorded sessions: python scripts/screenshots.py
+
+Needs rsvg-convert, the Fira Code font and Pillow. A picture from the middle of a search is the session folded
+up to one of its events, with the readings of that moment.
+"""
+
+import argparse
+import asyncio
+import io
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from PIL import Image
+
+from kerneltui import paths
+from kerneltui.records import events as ev
+from kerneltui.search.settings import Settings
+from kerneltui.store.file import SessionFile
+from kerneltui.tui.app import KernelApp
+
+ROOT = Path(__file__).parent.parent
+PIXELS_A_CELL = 10
+
+
+@dataclass
+class Shot:
+    name: str
+    sessions: tuple[str, ...]  # the first of these that is recorded, or else any; none for the home screen
+    size: tuple[int, int] = (140, 40)
+    keys: tuple[str, ...] = ()
+    midway: bool = False
+
+
+SHOTS = [
+    Shot("search", ("softmax",)),
+    Shot("mid-search", ("conv2d", "softmax"), midway=True),
+    Shot("wide", ("layernorm", "softmax"), (200, 60)),
+    Shot("small", ("softmax",), (80, 24)),
+    Shot("diff", ("matmul_fp32", "softmax"), keys=("d",)),
+    Shot("lineage", ("conv2d", "softmax"), (140, 30), ("L",)),
+    Shot("ledger", ("conv2d", "softmax"), (140, 30), ("A",)),
+    Shot("home", (), (140, 30)),
+]
+
+
+async def busiest_moment(path):
+    """The event in a late round after which the most branches of that round were in different stages."""
+    async with await SessionFile.open(path, writable=False) as file:
+        entries = await file.entries()
+        moments = [entry.number for entry in entries if isinstance(entry.event, ev.BranchJudged | ev.BranchBuilt)]
+
+        async def score(number):
+            session = await file.load(number)
+            stages = {session.branches[branch].stage for round_ in session.rounds[-1:] for branch in round_.branches}
+            return session.state == "running", len(stages) > 1, min(len(session.rounds), 4), len(stages), number
+
+        return max([await score(number) for number in moments])[-1]
+
+
+async def capture(shot, path):
+    app = KernelApp(path, Settings())
+    async with app.run_test(size=shot.size) as pilot:
+        await pilot.pause(1)
+        if shot.midway:
+            await app.screen.travel(await busiest_moment(path))
+            await pilot.press("b")
+        await pilot.press(*shot.keys)
+        await pilot.pause(1)
+        return app.export_screenshot()
+
+
+def to_png(svg, columns):
+    # rsvg ignores textLength, so the font is sized to advance exactly one of Rich's 12.2-pixel cells.
+    svg = svg.replace("font-size: 20px;", "font-size: 19.825px; font-variant-ligatures: none;")
+    svg = svg.replace("<svg ", '<svg xml:space="preserve" ', 1)
+    command = ["rsvg-convert", "--background-color", "#121212", "--width", str(max(960, columns * PIXELS_A_CELL))]
+    png = subprocess.run(command, input=svg.encode(), capture_output=True, check=True).stdout
+    return Image.open(io.BytesIO(png)).convert("RGB").quantize(256, Image.Quantize.MAXCOVERAGE)
+
+
+async def main(out):
+    recorded = {path.stem: path for path in sorted(paths.shipped("sessions").glob(f"*{paths.SESSION_SUFFIX}"))}
+    if not recorded:
+        sys.exit("sessions/ holds no recorded session")
+    if not shutil.which("rsvg-convert"):
+        sys.exit(
+            "rsvg-convert was not found. Debian and Ubuntu have it in librsvg2-bin, and the font in fonts-firacode"
+        )
+    out.mkdir(exist_ok=True)
+    for shot in SHOTS:
+        name = next(name for name in (*shot.sessions, *recorded) if name in recorded)
+        picture = to_png(await capture(shot, recorded[name] if shot.sessions else None), shot.size[0])
+        picture.save(target := out / f"{shot.name}.png", optimize=True)
+        print(f"{target.name}: {name if shot.sessions else 'all sessions'}, {target.stat().st_size // 1000} kB")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path, default=ROOT / "screenshots")
+    with tempfile.TemporaryDirectory() as empty:
+        os.environ["KERNELTUI_HOME"] = empty  # the user's own sessions stay out of the pictures
+        os.environ.pop("NO_COLOR", None)
+        asyncio.run(main(parser.parse_args().out))

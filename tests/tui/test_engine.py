@@ -1,0 +1,81 @@
+"""The screen on the real engine, compiler and judge, with a loopback endpoint for the model."""
+
+import itertools
+import json
+
+from kerneltui import paths
+from kerneltui.records import events as ev
+from kerneltui.store.file import SessionFile
+from tests.endpoint import Endpoint
+from tests.tui.cockpit import cockpit, eventually
+
+PROBLEM = """\
+import torch
+
+
+class Model(torch.nn.Module):
+    def forward(self, x):
+        return 2 * x + 1
+
+
+def get_inputs():
+    return [torch.randn(65536)]
+
+
+def get_init_inputs():
+    return []
+"""
+REPLY = """\
+```cpp
+extern "C" void scale(const float* x, float* y, int n) {{
+  for (int i = 0; i < n; ++i) y[i] = 2 * x[i] + 1;
+}}
+```
+```python
+import kernel
+import torch
+
+
+class ModelNew(torch.nn.Module):
+    attempt = {attempt}
+
+    def forward(self, x):
+        y = torch.empty_like(x)
+        kernel.scale(x, y, x.numel())
+        return y
+```
+"""
+
+
+async def test_a_search_is_started_from_home_and_steered_at_its_gate(tmp_path):
+    (problem := tmp_path / "scale.py").write_text(PROBLEM)
+    attempts = itertools.count()
+
+    def respond(task, _prompt):
+        idea = {"title": ("One plain loop", "Stream the stores")[next(attempts) > 0], "category": "memory"}
+        return json.dumps({"ideas": [idea]}) if task == "ideas" else REPLY.format(attempt=next(attempts))
+
+    path = paths.home() / "scale.ktui"
+    with Endpoint(respond) as endpoint:
+        try:
+            async with cockpit(None) as ui:
+                await ui.press("n")
+                await ui.fill(problem=str(problem), base_url=endpoint.url, models="test-model", target="cpu")
+                await ui.fill(rounds="3", ideas="1", branches="1")
+                await ui.press("ctrl+s")
+                await ui.until(lambda: "any key holds it" in ui.text(), seconds=200)
+                await ui.press("b")
+                await ui.sees("Round 1 is held", "★ b1 test-model", "✓ correct", "2 * x[i] + 1", "load")
+                await ui.press("p", "i", *"use [x]", "ctrl+s")
+                await ui.sees("next, on b1")
+                await ui.press("space")
+                await ui.until(lambda: ui.session.finished_rounds == 2, seconds=200)
+                await ui.press("S", "enter")
+                await ui.sees("■ stopped", "space continue", "✎ use [x]")
+                assert ui.session.rounds[1].seeds == ("b1",)
+                assert any("use [x]" in prompt for prompt in endpoint.prompts("write"))
+        finally:
+            if path.exists():
+                async with await SessionFile.open(path) as file:
+                    await file.append(ev.StopRequested())
+                    await eventually(lambda: not file.engine_alive())
