@@ -48,7 +48,7 @@ def baseline_seconds():
         os.environ["TORCH_EXTENSIONS_DIR"] = folder
         started = time.perf_counter()
         declared, source = "torch::Tensor forward(torch::Tensor x);", CANDIDATE.kernel + WRAPPER
-        extension = load_inline("baseline", declared, source, ["forward"], extra_cuda_cflags=macros)
+        extension = load_inline("baseline", declared, source, functions=["forward"], extra_cuda_cflags=macros)
         built = time.perf_counter() - started
     with DeviceLock(f"GPU-{torch.cuda.get_device_properties(0).uuid}").held("alone"):
         started = time.perf_counter()

@@ -7,7 +7,7 @@ from pathlib import Path
 from kerneltui.records.errors import InputError
 
 MAX_SOURCE_BYTES = 1_000_000
-_FOLDERS = re.compile(r"(?<![\w.)\]/*<])/(?:[\w.+@~-]+/)+(?=[\w.+-])")
+_FOLDERS = re.compile(r"(?<![\w.)\]/*<])/(?=[A-Za-z])(?:[\w.+@~-]+/)+(?=[\w.+-])")
 _CONTROL = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f]")
 
 

@@ -86,9 +86,10 @@ class Reference:
     def answer(self, inputs: list[Any], nudge: float = 0.0, seed: int = 0) -> list[torch.Tensor]:
         try:
             return self._answer(inputs, nudge, seed)
-        except (RuntimeError, TypeError) as error:
+        except Exception as error:
             memory = isinstance(error, torch.OutOfMemoryError)
-            if self.answer_dtype == torch.float32 or not (memory or self.outputs == []):
+            first_try = not self.outputs
+            if self.answer_dtype == torch.float32 or not (memory or first_try):
                 raise
             self.why_float32 = "it does not fit in memory" if memory else f"it fails ({loading.explain(error, '')})"
         self.answer_dtype, self._wide = torch.float32, None

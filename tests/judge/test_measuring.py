@@ -1,0 +1,139 @@
+"""The arithmetic of errors and timings, the locks, and what NVIDIA's tools and NVML say."""
+
+import asyncio
+from types import SimpleNamespace
+
+import psutil
+import pynvml
+import pytest
+import torch
+
+from kerneltui.hardware import cpu, nvml
+from kerneltui.judge.locks import DeviceLock
+from kerneltui.judge.nvidia_tools import FINISHED, read_counters, read_sanitizer
+from kerneltui.judge.worker import compare, precision, timing
+from kerneltui.judge.worker.own_kernels import occupancy
+from kerneltui.judge.worker.weights import pair
+from kerneltui.records.hardware import Device
+from kerneltui.records.verdict import Timing
+from tests.judge.kit import CALL, SOFTMAX, XY, Court, model, problem
+
+CARDS = [nvml.Card(0, "GPU-aa", "A"), nvml.Card(1, "GPU-ab", "A"), nvml.Card(2, "GPU-c", "A")]
+
+
+def test_errors_are_found_across_chunks():
+    want = torch.ones(1_200_000, dtype=torch.float64)
+    got = want.float()
+    got[1_100_000] = 3
+    assert compare.measure(got, want) == compare.Errors(pytest.approx(2 / 1_200_000**0.5), 1.0, 0, 1_100_000)
+    assert not compare.close(got, want, compare.floor("bf16"))
+    got[600_000] = got[700_000] = want[700_000] = float("inf")
+    found = compare.measure(got, want)
+    assert (found.broken, found.place) == (1, 600_000)
+
+
+def test_a_reference_that_casts_to_float_still_runs_in_float64():
+    x = torch.rand(2, 3, 5, 4)
+    with precision.widened(torch.float64):
+        results = [x.float(), x.to(torch.float32), x + torch.ones(4), x.softmax(-1, dtype=torch.float16)]
+        attended = torch.nn.functional.scaled_dot_product_attention(x, x, x, is_causal=True)
+    assert {result.dtype for result in results} == {torch.float64}
+    wide = x.double()
+    assert torch.allclose(attended, torch.nn.functional.scaled_dot_product_attention(wide, wide, wide, is_causal=True))
+
+
+def test_a_reference_that_fails_in_float64_gets_float32_answers_and_says_so():
+    reference = problem("assert x.element_size() == 4\nreturn torch.softmax(x, -1)")
+    with Court("cpu", reference) as court:
+        verdict = court.judge(model(CALL), court.rows(XY, SOFTMAX))
+    assert "Answers are computed in float32" in court.baseline.notes[0]
+    assert verdict.outcome == "correct" and any("float32 answers" in warning for warning in verdict.warnings)
+
+
+def test_weights_pair_by_name_then_by_shape_then_in_order():
+    def weights(**shapes):
+        return {name: torch.empty(size) for name, size in shapes.items()}
+
+    pairs = pair(weights(a=1, b=1, c=2, d=3, e=3, f=4), weights(b=1, a=1, x=3, y=3, z=2))
+    assert pairs == {"a": "a", "b": "b", "c": "z", "d": "x", "e": "y"}
+
+
+def test_the_interval_of_a_median():
+    assert timing.interval([9, 1, 8, 2, 7, 3, 6, 4, 5], 0.5) == (4.5, 1.5, 7.5)
+    assert timing.interval(range(1, 41), 0) == (20.5, 14, 27)
+    assert timing.interval([1.0] * 9, 0) == (1.0, 0.998, 1.002)
+
+
+def test_overlapping_intervals_are_a_tie():
+    def timed(ms):
+        return Timing(ms, ms - 0.1, ms + 0.1, 2, 2, 2)
+
+    assert not timed(1.0).beats(timed(1.15)) and timed(1.0).beats(timed(1.25))
+
+
+def test_occupancy():
+    h100 = Device("cuda", "", "", registers_per_unit=65536, threads_per_unit=2048, shared_bytes_per_unit=233472)
+    assert [occupancy(h100, *use) for use in ((1024, 64, 0), (256, 32, 0), (128, 32, 120_000))] == [0.5, 1, 0.0625]
+
+
+def test_other_load_on_the_cores_disturbs_a_timing(monkeypatch):
+    lookout = timing.Lookout(None, [psutil.Process()])
+    before = cpu.busy_seconds()
+    monkeypatch.setattr(cpu, "busy_seconds", lambda: before + 1000)
+    assert lookout.disturbance().startswith("other processes used")
+
+
+@pytest.mark.parametrize(
+    ("throttle", "busy", "found"),
+    [(0x4, [], ""), (0x40, [], "the GPU was throttled: heat"), (0, [77], "another process used the GPU")],
+)
+def test_nvml_says_what_disturbed_a_timing(monkeypatch, throttle, busy, found):
+    answers = {
+        pynvml.nvmlDeviceGetCurrentClocksThrottleReasons: throttle,
+        pynvml.nvmlDeviceGetComputeRunningProcesses: [SimpleNamespace(pid=77, usedGpuMemory=5)],
+        pynvml.nvmlDeviceGetProcessUtilization: [SimpleNamespace(pid=pid, smUtil=40) for pid in busy],
+    }
+    monkeypatch.setattr(nvml, "_handle", lambda card: "handle")
+    monkeypatch.setattr(nvml, "_ask", lambda query, *arguments: answers.get(query))
+    assert timing.Lookout(CARDS[0], []).disturbance([1, 1, 1]) == found
+    sample = nvml.sample(CARDS[0])
+    assert (sample.others, sample.others_memory, sample.power_w, sample.utilization) == (1, 5, None, None)
+
+
+@pytest.mark.parametrize(
+    ("visible", "indexes"), [("2,0", [2, 0]), ("GPU-c, 1", [2, 1]), ("1,7,0", [1]), ("GPU-a", []), ("", []), ("-1", [])]
+)
+def test_cuda_visible_devices(visible, indexes):
+    assert [card.index for card in nvml.select(CARDS, visible)] == indexes
+
+
+async def test_a_timing_waits_for_builds_and_new_builds_wait_for_it():
+    order = []
+
+    async def hold(name, mode):
+        async with DeviceLock("test").awaited(mode):
+            order.append(name)
+
+    async with DeviceLock("test").awaited("shared"):
+        await hold("another build", "shared")
+        waiting = [asyncio.create_task(hold("timing", "alone")), asyncio.create_task(hold("late build", "shared"))]
+        await asyncio.sleep(0)
+        order.append("first build")
+    await asyncio.gather(*waiting)
+    assert order == ["another build", "first build", "timing", "late build"]
+
+
+def test_only_a_reported_fault_fails_the_sanitizer():
+    fault = "========= Invalid __global__ write of size 4 bytes\n=========     at rows+0x70\n"
+    assert read_sanitizer(1, fault).detail == "Invalid __global__ write of size 4 bytes; at rows+0x70"
+    logs = [(1, fault), (0, f"{FINISHED}\n========= ERROR SUMMARY: 0 errors"), (None, ""), (1, "Device not supported")]
+    assert [read_sanitizer(*log).status for log in logs] == ["failed", "passed", "skipped", "skipped"]
+
+
+def test_counters_are_those_of_the_slowest_kernel():
+    rows = [("ID", "Kernel Name", "Metric Name", "Metric Value")]
+    for number, (name, nanoseconds) in enumerate([("pack(float*)", "900"), ("void rows<4>(float*)", "1,200")]):
+        rows.append((number, name, "gpu__time_duration.sum", nanoseconds))
+        rows.append((number, name, "dram__throughput.avg.pct_of_peak_sustained_elapsed", f"8{number}.25"))
+    log = "==PROF== Connected\n" + "\n".join(",".join(f'"{cell}"' for cell in row) for row in rows)
+    assert read_counters(log) == {"kernel": "rows<4>", "memory throughput, % of peak": "81.2"}
