@@ -1,8 +1,9 @@
 """The engine's own overhead: a round's length beside its critical path. python benchmarks/engine.py
 
 A loopback server answers after a fixed delay. A round needs two answers in a row (the ideas, then all the branches
-at once), and then its builds and verdicts. Those are timed again without the engine, on kernels just like them.
-With instant doubles for the compiler and the judge, the two delays are the whole path.
+at once), and then its builds and verdicts. With instant doubles for the compiler and the judge, the two delays are
+the whole path. With the real ones, their part is measured twice: as the time for which either was busy in that very
+round, and by building and judging as many kernels without the engine. The last needs an idle machine.
 """
 
 import argparse
@@ -13,6 +14,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
@@ -31,6 +33,31 @@ numbers = itertools.count()
 def reply():
     """A kernel whose compiled code is new, so that neither a build nor a verdict is reused."""
     return code(kernel=f'{KERNEL}extern "C" int serial() {{ return {next(numbers)}; }}\n')
+
+
+class Clocked(Parts):
+    """The real compiler and judge, with the time for which either is at work."""
+
+    working, since, busy = 0, 0.0, 0.0
+
+    def judges(self, *arguments):
+        pool = super().judges(*arguments)
+        pool.judge = self.clocked(pool.judge)
+        return pool
+
+    def builder(self, *arguments):
+        return SimpleNamespace(build=self.clocked(super().builder(*arguments).build))
+
+    def clocked(self, work):
+        async def call(*arguments, **keywords):
+            self.since = self.since if self.working else time.perf_counter()
+            self.working += 1
+            result = await work(*arguments, **keywords)
+            self.working -= 1
+            self.busy += 0.0 if self.working else time.perf_counter() - self.since
+            return result
+
+        return call
 
 
 async def one_round(problem, parts, delay, branches):
@@ -71,6 +98,7 @@ async def main(folder, delay, branches):
     os.environ |= {
         "KERNELTUI_HOME": f"{folder}/home",
         "KERNELTUI_CACHE": f"{folder}/cache",
+        "KERNELTUI_LOCKS": folder,  # waiting for another search's timings is not the engine's overhead
         "XDG_CONFIG_HOME": f"{folder}/config",
         "TORCH_COMPILE_DISABLE": "1",  # it runs once a session, and would load one side only
     }
@@ -78,10 +106,11 @@ async def main(folder, delay, branches):
     (problem := Path(folder, "twice.py")).write_text(PROBLEM)
     print(f"{branches} branches, replies after {delay:g} s, {os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}")
     _, instant = await one_round(problem, Doubles(), delay, branches)
-    session, real = await one_round(problem, Parts(), delay, branches)
+    session, real = await one_round(problem, parts := Clocked(), delay, branches)
     rows = {
         "instant compiler and judge": (instant, 2 * delay),
-        "real compiler and judge, cpu": (real, 2 * delay + await without_engine(session)),
+        "real ones, busy in this round": (real, 2 * delay + parts.busy),
+        "real ones, without the engine": (real, 2 * delay + await without_engine(session)),
     }
     for name, (seconds, path) in rows.items():
         print(

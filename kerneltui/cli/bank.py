@@ -71,7 +71,7 @@ def judge(problems: tuple[str, ...], target: str, top: int, every: bool, compile
     note(f"target {chosen}: {why}")
     loaded = [load_problem(name, confirm=options.confirm_url) for name in problems or shipped_problems()]
     groups = asyncio.run(audit(loaded, chosen, None if every else top, compiled, note))
-    findings = [finding for group in groups for finding in (group if every else fastest(group))]
+    findings = [finding for group in groups if group for finding in (group if every else fastest(group))]
     if as_json:
         for finding in findings:
             click.echo(json.dumps(finding.as_json()))
@@ -80,7 +80,7 @@ def judge(problems: tuple[str, ...], target: str, top: int, every: bool, compile
         click.echo(f"{device.name}, {device.software}")
         header = ["problem", "entry", "ms", "error", "of eager", "of torch.compile", "of the limit"]
         print_table(header, [_row(finding) for finding in findings])
-    sys.exit(0 if findings and all(finding.verdict.speedup for finding in findings) else 1)
+    sys.exit(0 if findings and None not in groups and all(finding.verdict.speedup for finding in findings) else 1)
 
 
 def _row(finding: "Finding") -> list[str]:

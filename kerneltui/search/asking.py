@@ -87,8 +87,9 @@ class Asker:
         except InputError as error:
             return journal.scrub.text(str(error))
         texts = await journal.file.put_text(prompt.system), await journal.file.put_text(prompt.user)
-        await journal.record(ev.Asked(request, prompt.task, len(journal.session.rounds) - 1, spec.name, *texts, branch))
+        asked = ev.Asked(request, prompt.task, len(journal.session.rounds) - 1, spec.name, *texts, branch)
         try:
+            await journal.record(asked)
             reply = await model.ask(prompt, on_text)
         except asyncio.CancelledError:
             usage = estimate_usage(spec, prompt, so_far) if so_far else Usage()

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from kerneltui.judge.interface import JudgeSpec
 from kerneltui.judge.problem import LoadedProblem
 from kerneltui.records.base import Record
+from kerneltui.records.errors import KerneltuiError
 from kerneltui.records.hardware import Target
 from kerneltui.records.problem import Baseline
 from kerneltui.records.verdict import Verdict, verdict_json
@@ -45,11 +46,11 @@ def fastest(findings: list[Finding]) -> list[Finding]:
 
 async def audit(
     problems: Sequence[LoadedProblem], target: Target, top: int | None, compiled: bool, note: Callable[[str], None]
-) -> list[list[Finding]]:
-    """The findings on each problem's `top` likeliest entries, or with None on all of them."""
+) -> list[list[Finding] | None]:
+    """The findings on each problem's `top` likeliest entries, or on all. A problem that cannot run gives None."""
     parts, include_dirs, room = Parts(), load_settings().include_dirs, asyncio.Semaphore(AT_ONCE[target])
 
-    async def one(loaded: LoadedProblem) -> list[Finding]:
+    async def one(loaded: LoadedProblem) -> list[Finding] | None:
         name, shelf = loaded.problem.name, read_shelf(loaded.problem, target)
         if not shelf.entries:
             note(f"{name}: the bank has no {target} kernels" + "".join(f"; skipped {why}" for why in shelf.skipped))
@@ -66,6 +67,9 @@ async def audit(
                 builds = await asyncio.gather(*(builder.build(entry.candidate) for entry in entries))
                 verdicts = [build.failure or await judges.judge(build) for build in builds]
                 compiled_ms = (await judges.time_compiled()).time_ms if compiled and entries else None
+            except KerneltuiError as error:  # the other problems keep their results
+                note(f"{name}: {error}")
+                return None
             finally:
                 await judges.close()
         for entry, verdict in zip(entries, verdicts, strict=True):

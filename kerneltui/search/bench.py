@@ -70,6 +70,9 @@ class Bench:
             await self._journal.note(f"earlier branches were timed on {was.name}, and this is {now.name}", "warning")
 
     async def _time_compiled(self, judges: Judges) -> None:
+        session = self._session
+        if session.config.target == "cpu" and not session.config.models and not self._options.stage:
+            await self._journal.until(lambda: session.best)  # it would take cores from the first verdict
         with contextlib.suppress(KerneltuiError):  # the next branch meets the same fault, and a later run tries again
             timed = await judges.time_compiled()
             await self._journal.record(ev.CompileTimed(timed.time_ms, self._journal.scrub.text(timed.reason)))

@@ -78,7 +78,7 @@ async def _supervise(engine: Engine, interrupted: asyncio.Event) -> Ending:
     except KerneltuiError as error:
         ending = Ending("stopped", str(error), error.exit_status)
     except OSError as error:
-        ending = Ending("stopped", f"{error.strerror or error}. Mend that, then resume", 1)
+        ending = Ending("stopped", f"{error}. Mend that, then resume", 1)
     except Exception as error:
         ending = Ending("stopped", f"a fault in kerneltui: {error!r}", 1)
         raise
