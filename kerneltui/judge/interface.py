@@ -19,6 +19,7 @@ class JudgeSpec(Record):
     data_dir: str = ""  # the folder that holds `problem.needs`
     memory_limit: int | None = None  # bytes of RAM for one runner; by default half of the machine's
     require_kernel: bool = True  # off only to judge a reference against itself
+    device_name: str = ""  # the model of device that the session was measured on, if there is a choice
 
 
 class Build(Record):

@@ -1,34 +1,44 @@
 """Spreads builds over judges, and keeps their failures away from the search."""
 
 import asyncio
+import contextlib
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from typing import Self, TypeVar
 
 from kerneltui.hardware import nvml
 from kerneltui.judge.interface import Build, DeviceBusyError, Judge, JudgeLostError, JudgeSpec
 from kerneltui.judge.local import LocalJudge
-from kerneltui.records.errors import InputError, KerneltuiError
+from kerneltui.records.candidate import Candidate
+from kerneltui.records.errors import InputError, KerneltuiError, disk_is_full
 from kerneltui.records.events import CompileTimed
-from kerneltui.records.hardware import Sample
+from kerneltui.records.hardware import Device, Sample
 from kerneltui.records.problem import Baseline
 from kerneltui.records.verdict import Verdict
 
 T = TypeVar("T")
 IDLE_SECONDS = 60.0
 BUSY_SECONDS = 10.0
-LOSSES = 3  # in a row, before a judge is retired
+LOSSES = 3  # in a row before a judge is retired, and on one candidate before that is blamed
+CONTROL = Build(Candidate("from problem import Model as ModelNew\n"), fingerprint="control")  # known to be harmless
 
 
 class Pool:
-    def __init__(self, judges: Sequence[Judge], note: Callable[[str], None] = lambda text: None) -> None:
-        self._judges, self._note = list(judges), note
-        self._free = list(judges)
-        self._changed = asyncio.Condition()
-        self._losses: Counter[str] = Counter()
-        self._last_used: dict[str, float] = {}
+    """All its judges have the same kind of device: the one named, else that of the first to start."""
+
+    def __init__(
+        self, judges: Sequence[Judge], note: Callable[[str], None] = lambda text: None, device_name: str = ""
+    ) -> None:
+        self._judges, self._note, self._device_name = list(judges), note, device_name
+        self._device: Device | None = None
+        self._proven: list[Judge] = []  # those that have started, and have the right device
+        self._taken: set[Judge] = set()
+        self._resting: dict[Judge, float] = {}  # busy ones, and when to try them again
+        self._losses: Counter[Judge] = Counter()
+        self._last_used: dict[Judge, float] = {}  # of those that hold their device
         self._last_error = ""
+        self._changed = asyncio.Event()
         self._compiling: Judge | None = None
         self._janitor: asyncio.Task[None] | None = None
 
@@ -43,84 +53,146 @@ class Pool:
         return max(1, len(self._judges))
 
     async def start(self) -> Baseline:
-        return await self._on_any(lambda judge: judge.start())
+        """Start one judge. The others start when there is work for them."""
+        return await self._on_any(self._start, avoid=self._unproven())
 
     async def judge(self, build: Build, confirm: bool = False) -> Verdict:
         if build.failure:
             return build.failure
-        return await self._on_any(lambda judge: judge.judge(build, confirm))
+        victims: list[Judge] = []
+
+        async def attempt(judge: Judge) -> Verdict | None:
+            await self._start(judge)
+            try:
+                return await judge.judge(build, confirm)
+            except JudgeLostError as error:
+                if disk_is_full(error):
+                    raise
+                await judge.judge(CONTROL)  # if this fails too, the fault is the judge's
+                victims.append(judge)
+                reason = f"it brought down its judge {LOSSES} times: {error}"
+                return Verdict("crashed", reason, device=judge.label) if len(victims) >= LOSSES else None
+
+        while (verdict := await self._on_any(attempt, avoid=victims)) is None:
+            pass
+        return verdict
 
     async def counters(self, build: Build) -> dict[str, str]:
-        return await self._on_any(lambda judge: judge.counters(build))
+        return await self._on_any(lambda judge: judge.counters(build), avoid=self._unproven())
 
     async def time_compiled(self) -> CompileTimed:
-        self._compiling = self._judges[0]
+        if not self._proven:
+            await self.start()
+        self._compiling = self._proven[0]
         try:
             return await self._compiling.time_compiled()
         finally:
             self._compiling = None
 
     async def samples(self) -> list[Sample]:
-        return list(await asyncio.gather(*(judge.sample() for judge in self._judges)))
+        async def read(judge: Judge) -> Sample | None:
+            with contextlib.suppress(KerneltuiError):  # a judge that is out of reach is found out by its next task
+                return await judge.sample()
+            return None
+
+        return [sample for sample in await asyncio.gather(*map(read, self._judges)) if sample]
 
     async def close(self) -> None:
-        if self._janitor:
-            self._janitor.cancel()
+        if janitor := self._janitor:
             self._janitor = None
+            janitor.cancel()
+            await asyncio.wait([janitor])
         await asyncio.gather(*(judge.close() for judge in self._judges))
 
-    async def _on_any(self, work: Callable[[Judge], Awaitable[T]]) -> T:
+    def _unproven(self) -> list[Judge]:
+        return [judge for judge in self._judges if judge not in self._proven]
+
+    async def _start(self, judge: Judge) -> Baseline:
+        device = (baseline := await judge.start()).device
+        if self._device and _kind(device) != _kind(self._device):
+            raise KerneltuiError(f"it has {_kind(device)}, and this search is timed on {_kind(self._device)}")
+        if not self._device and self._device_name not in ("", device.name) and len(self._judges) > 1:
+            raise KerneltuiError(f"it has {device.name}, and this search is timed on {self._device_name}")
+        self._device = device
+        if judge not in self._proven:
+            self._proven.append(judge)
+        return baseline
+
+    async def _on_any(self, work: Callable[[Judge], Awaitable[T]], avoid: Collection[Judge] = ()) -> T:
         self._janitor = self._janitor or asyncio.create_task(self._free_idle_devices())
-        told = False
         while True:
-            judge = await self._take()
+            judge = await self._take(avoid)
             try:
                 result = await work(judge)
-                self._losses[judge.label] = 0
+            except (KerneltuiError, OSError) as error:
+                await self._deal_with(judge, error)
+            else:
+                self._losses[judge] = 0
+                self._resting.pop(judge, None)
                 return result
-            except DeviceBusyError as error:
-                if not told:
-                    self._note(f"{judge.label}: {error}. Trying again every {BUSY_SECONDS:.0f} s")
-                told = True
-            except JudgeLostError as error:
-                self._lose(judge, error)
-                continue
             finally:
-                await self._give_back(judge)
-            await asyncio.sleep(BUSY_SECONDS)
+                self._last_used[judge] = time.monotonic()
+                self._give_back(judge)
 
-    def _lose(self, judge: Judge, error: JudgeLostError) -> None:
-        self._losses[judge.label] += 1
-        self._last_error = f"{judge.label}: {error}"
-        if self._losses[judge.label] >= LOSSES:
-            self._judges.remove(judge)
-            self._note(f"{judge.label} is retired after failing {LOSSES} times: {error}")
+    async def _deal_with(self, judge: Judge, error: KerneltuiError | OSError) -> None:
+        if isinstance(error, DeviceBusyError) or disk_is_full(error):
+            if judge not in self._resting:
+                why = "its temporary folder is full" if disk_is_full(error) else error
+                self._note(f"{judge.label}: {why}. Trying again every {BUSY_SECONDS:.0f} s")
+            self._resting[judge] = time.monotonic() + BUSY_SECONDS
+        elif isinstance(error, JudgeLostError | OSError):
+            self._losses[judge] += 1
+            if self._losses[judge] >= LOSSES:
+                await self._retire(judge, f"it failed {LOSSES} times in a row: {error}")
+        elif len(self._judges) == 1 or (isinstance(error, InputError) and not self._device):
+            raise error  # no other judge would do better
+        else:
+            await self._retire(judge, str(error))
 
-    async def _take(self) -> Judge:
-        async with self._changed:
-            await self._changed.wait_for(lambda: self._free or not self._judges)
-            if not self._judges:
-                raise KerneltuiError(f"no judge is left. {self._last_error}")
-            return self._free.pop(0)
+    async def _retire(self, judge: Judge, why: str) -> None:
+        self._judges.remove(judge)
+        self._proven = [other for other in self._proven if other is not judge]
+        self._last_error = f"{judge.label} is retired: {why}"
+        self._note(self._last_error)
+        await judge.close()
 
-    async def _give_back(self, judge: Judge) -> None:
-        self._last_used[judge.label] = time.monotonic()
-        if judge in self._judges:
-            self._free.append(judge)
-        async with self._changed:
-            self._changed.notify_all()
+    async def _take(self, avoid: Collection[Judge]) -> Judge:
+        """The first free judge. One to avoid is taken only if all the others are busy with other jobs, or gone."""
+        while self._judges:
+            now = time.monotonic()
+            awake = [judge for judge in self._judges if self._resting.get(judge, 0) <= now]
+            for judge in [judge for judge in awake if judge not in avoid] or awake:
+                if judge not in self._taken:
+                    self._taken.add(judge)
+                    return judge
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(min((at - now for at in self._resting.values() if at > now), default=None)):
+                    await self._changed.wait()
+        raise KerneltuiError(f"no judge is left. {self._last_error}")
+
+    def _give_back(self, judge: Judge) -> None:
+        self._taken.discard(judge)
+        self._changed.set()
+        self._changed = asyncio.Event()
 
     async def _free_idle_devices(self) -> None:
         while True:
             await asyncio.sleep(IDLE_SECONDS / 4)
-            for judge in list(self._free):
-                idle = time.monotonic() - self._last_used.get(judge.label, float("inf"))
-                if idle > IDLE_SECONDS and judge in self._free and judge is not self._compiling:
-                    self._free.remove(judge)
+            for judge in list(self._last_used):
+                idle = time.monotonic() - self._last_used[judge] > IDLE_SECONDS
+                if idle and judge not in self._taken and judge is not self._compiling:
+                    self._taken.add(judge)
+                    del self._last_used[judge]
                     try:
                         await judge.close()
                     finally:
-                        await self._give_back(judge)
+                        self._give_back(judge)
+
+
+def _kind(device: Device) -> str:
+    """What must be equal for one build to run on two devices, and for their speedups to compare."""
+    units = f"{device.units} {'cores' if device.target == 'cpu' else 'multiprocessors'}"
+    return f"{device.name} ({', '.join(filter(None, [device.arch, units, *device.features, device.software]))})"
 
 
 def open_pool(
@@ -129,23 +201,35 @@ def open_pool(
     ray: str | None = None,
     note: Callable[[str], None] = lambda text: None,
 ) -> Pool:
+    """Nothing starts until `start`."""
+    if gpus and (ray or spec.target == "cpu"):
+        raise InputError(f"--gpus does not apply to {'a Ray cluster' if ray else 'the cpu target'}")
     if ray:
-        raise InputError("--ray is not available in this version")
+        from kerneltui.judge.ray_pool import RayPool
+
+        return RayPool(spec, ray, note)
     if spec.target == "cpu":
         return Pool([LocalJudge(spec)], note)
-    return Pool([LocalJudge(spec, card) for card in choose_cards(gpus)], note)
+    return Pool([LocalJudge(spec, card) for card in choose_cards(gpus, spec.device_name)], note)
 
 
-def choose_cards(gpus: Sequence[int]) -> list[nvml.Card]:
-    """The cards asked for by their nvidia-smi numbers, else the least busy one."""
+def choose_cards(gpus: Sequence[int], name: str = "") -> list[nvml.Card]:
+    """The cards asked for by their nvidia-smi numbers, else the least busy one, of the named model if there is one."""
     cards = {card.index: card for card in nvml.cards()}
     if not cards:
         raise InputError("no NVIDIA GPU is visible. See `kerneltui doctor`")
     if unknown := [str(index) for index in gpus if index not in cards]:
         raise InputError(f"--gpus: there is no GPU {', '.join(unknown)}. Visible: {', '.join(map(str, cards))}")
+    chosen = [cards[index] for index in dict.fromkeys(gpus)]
+    if len({card.name for card in chosen}) > 1:
+        models = ", ".join(f"{card.label} is {card.name}" for card in chosen)
+        raise InputError(
+            f"--gpus: speedups on different models do not compare, and {models}. Choose cards of one model"
+        )
 
     def load(card: nvml.Card) -> tuple[float, ...]:
         sample = nvml.sample(card)
-        return nvml.exclusive(card), sample.others or 0, sample.utilization or 0, (sample.memory_used or 0) >> 30
+        unfit = name not in ("", card.name), nvml.exclusive(card)
+        return *unfit, sample.others or 0, sample.utilization or 0, (sample.memory_used or 0) >> 30
 
-    return [cards[index] for index in dict.fromkeys(gpus)] or [min(cards.values(), key=load)]
+    return chosen or [min(cards.values(), key=load)]

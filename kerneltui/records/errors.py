@@ -11,3 +11,8 @@ class InputError(KerneltuiError):
     """Bad usage or input."""
 
     exit_status = 2
+
+
+def disk_is_full(error: Exception) -> bool:
+    """Told by the message, because the error may have come from another process or machine."""
+    return any(words in str(error) for words in ("No space left", "quota exceeded", "No usable temporary directory"))
