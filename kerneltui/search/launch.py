@@ -90,6 +90,7 @@ async def create_session(
     asked = choices.pop("target", "auto")
     elsewhere = asked != "auto" and (new.remote or new.stage == "write")
     target, why = (asked, "") if elsewhere else await asyncio.to_thread(choose_target, asked)
+    why = f"as in {new.origin.stem}" if new.origin else why
     if check and not new.remote and new.stage != "write":
         check(target)
     models = _priced(settings.resolve(settings.model if new.models is None else new.models, new.base_url), new.price)

@@ -27,6 +27,8 @@ def choose_seeds(session: Session) -> list[str]:
 def _promoted(session: Session) -> list[Branch]:
     """Those promoted, and the mended form of one that was promoted before it was correct."""
     chosen = [session.branches[b] for b in session.promotions]
+    if not session.rounds and session.config.models:  # a kernel given to start from does, whatever the bank holds
+        chosen += [b for b in session.branches.values() if b.kind == "seed" and b not in chosen]
     for seed in (session.branches[b] for b in (session.rounds[-1].seeds if session.rounds else ())):
         if seed.promoted and not seed.speedup:
             mended = [b for b in session.subtree(seed) if isinstance(b, Branch) and b.idea == seed.idea and b.speedup]

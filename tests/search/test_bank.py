@@ -104,3 +104,11 @@ async def test_a_line_is_added_once_mended_and_tuned_with_its_side_branches(new,
     assert root.candidate.kernel.startswith("// tune: A = 2, 1")
     assert by_title["idea 4"].candidate.kernel.startswith("// arch: sm_90a")
     assert [by_title[f"idea {n}"].card.parent for n in (1, 2, 3, 4)] == [None, None, root.name, root.name]
+
+
+async def test_the_user_s_own_kernel_seeds_round_0_even_if_the_bank_is_faster(new):
+    shelve("fast", None, "speed: 9")
+    shelve("mine", None, "speed: 0.2")
+    mine = (bank.user_bank() / "twice" / "cpu" / "mine").rename(bank.user_bank() / "mine")
+    session = await (await new(rounds=1, beam=1, new={"seeds": (mine,)})).run()
+    assert session.rounds[0].seeds == (session.seed, "b1")
