@@ -56,7 +56,7 @@ class Terminal:
 
     async def painted(self):
         """When the last byte came of the frame that shows another node's text."""
-        async with asyncio.timeout(120):
+        async with asyncio.timeout(60):
             while (titles := TITLE.findall(ESCAPES.sub(b"", self.output)))[-1:] in ([], [self.title]):
                 self.arrived.clear()
                 await self.arrived.wait()
@@ -146,8 +146,12 @@ def stock(path):
             self.session, tree = await self.file.load(), self.query_one(Tree)
             self.nodes = {None: tree.root.expand()}
             self.add()
-            self.call_after_refresh(tree.move_cursor, self.nodes[self.session.best])
-            self.set_interval(0.25, self.poll)
+            self.call_after_refresh(self.start, tree)
+
+        def start(self, tree):
+            assert tree.last_line > 0  # asking numbers the lines
+            tree.move_cursor(self.nodes[self.session.best])
+            self.set_timer(0.25, self.poll)
 
         def add(self):
             for branch in self.session.branches.values():
@@ -160,6 +164,7 @@ def stock(path):
         async def poll(self):
             if await self.file.refresh(self.session):
                 self.add()
+            self.call_after_refresh(self.set_timer, 0.25, self.poll)  # any sooner, and it would never paint
 
         async def on_tree_node_highlighted(self, event):
             if node := event.node.data:

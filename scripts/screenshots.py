@@ -37,11 +37,12 @@ class Shot:
 
 
 SHOTS = [
-    Shot("search", ("softmax",)),
-    Shot("mid-search", ("conv2d", "softmax"), midway=True),
+    Shot("search", ("conv2d", "attention", "softmax"), (160, 45)),
+    Shot("bank", ("softmax-bank",)),
+    Shot("mid-search", ("matmul_fp32", "conv2d", "softmax"), midway=True),
     Shot("wide", ("layernorm", "softmax"), (200, 60)),
     Shot("small", ("softmax",), (80, 24)),
-    Shot("diff", ("matmul_fp32", "softmax"), keys=("d",)),
+    Shot("diff", ("softmax", "conv_relu_pool"), keys=("d",)),
     Shot("lineage", ("conv2d", "softmax"), (140, 30), ("L",)),
     Shot("ledger", ("conv2d", "softmax"), (140, 30), ("A",)),
     Shot("home", (), (140, 30)),
@@ -71,13 +72,18 @@ async def capture(shot, path):
             await pilot.press("b")
         await pilot.press(*shot.keys)
         await pilot.pause(1)
+        if path and (source := app.screen_stack[1].board.source).tab == "kernel":  # past the includes
+            starts = (n for n, line in enumerate(source.document.text.splitlines()) if "__global__" in line)
+            source.scroll_rows(next(starts, 1) - 1)
+            await pilot.pause(0.3)
         return app.export_screenshot()
 
 
 def to_png(svg, columns):
     # rsvg ignores textLength, so the font is sized to advance exactly one of Rich's 12.2-pixel cells.
-    svg = svg.replace("font-size: 20px;", "font-size: 19.825px; font-variant-ligatures: none;")
+    svg = svg.replace("font-size: 20px;", "font-size: 19.825px;")
     svg = svg.replace("<svg ", '<svg xml:space="preserve" ', 1)
+    svg = svg.replace("*&gt;", "*\u200c&gt;")  # Fira Code would join the end of a pointer cast into one glyph
     command = ["rsvg-convert", "--background-color", "#121212", "--width", str(max(960, columns * PIXELS_A_CELL))]
     png = subprocess.run(command, input=svg.encode(), capture_output=True, check=True).stdout
     return Image.open(io.BytesIO(png)).convert("RGB").quantize(256, Image.Quantize.MAXCOVERAGE)

@@ -4,12 +4,13 @@ import gc
 import os
 import time
 import uuid
-from collections import deque
+from collections import OrderedDict, deque
 from contextlib import suppress
 from pathlib import Path
 from sqlite3 import OperationalError
 from typing import Self
 
+from kerneltui.records.base import Ref
 from kerneltui.records.events import Entry
 from kerneltui.records.hardware import Sample
 from kerneltui.records.session import Session
@@ -18,6 +19,7 @@ from kerneltui.store.file import SessionFile
 
 HISTORY = 200  # readings kept of each device: one for each column of the widest pane
 DEVICES = 16
+TEXTS = 16
 PRESENCE_SECONDS = 2.0
 
 
@@ -28,6 +30,7 @@ class Feed:
         self.past: Session | None = None
         self.readings: dict[str, deque[Sample]] = {}
         self._screen = uuid.uuid4().hex
+        self._texts: OrderedDict[Ref, str] = OrderedDict()
         self._marked = 0.0
         self._read_until = 0.0
 
@@ -67,6 +70,17 @@ class Feed:
         state = self.live.state
         entries = await self.file.refresh(self.live)
         return entries if entries or state != self.live.state else None
+
+    async def text(self, ref: Ref) -> str:
+        if ref not in self._texts:
+            self._texts[ref] = await self.file.text(ref)
+        self._texts.move_to_end(ref)
+        while len(self._texts) > TEXTS:
+            self._texts.popitem(last=False)
+        return self._texts[ref]
+
+    async def stream(self, request: str) -> str:
+        return await self.file.stream(request)
 
     async def travel(self, until: int | None) -> None:
         """Show the session as of an event, or with None as it is now."""

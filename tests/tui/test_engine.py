@@ -47,7 +47,7 @@ class ModelNew(torch.nn.Module):
 """
 
 
-async def test_a_search_is_started_from_home_and_steered_at_its_gate(tmp_path):
+async def test_a_search_is_started_from_home_steered_at_its_gate_and_forked(tmp_path):
     (problem := tmp_path / "scale.py").write_text(PROBLEM)
     attempts = itertools.count()
 
@@ -55,7 +55,6 @@ async def test_a_search_is_started_from_home_and_steered_at_its_gate(tmp_path):
         idea = {"title": ("One plain loop", "Stream the stores")[next(attempts) > 0], "category": "memory"}
         return json.dumps({"ideas": [idea]}) if task == "ideas" else REPLY.format(attempt=next(attempts))
 
-    path = paths.home() / "scale.ktui"
     with Endpoint(respond) as endpoint:
         try:
             async with cockpit(None) as ui:
@@ -74,8 +73,16 @@ async def test_a_search_is_started_from_home_and_steered_at_its_gate(tmp_path):
                 await ui.sees("■ stopped", "space continue", "✎ use [x]")
                 assert ui.session.rounds[1].seeds == ("b1",)
                 assert any("use [x]" in prompt for prompt in endpoint.prompts("write"))
+
+                source = ui.session.branches["b1"].source
+                await ui.select("b1")
+                await ui.press("f")
+                await ui.fill(name="again", base_url=endpoint.url, models="test-model")
+                await ui.press("ctrl+s")
+                await ui.until(lambda: ui.app.feed.file.name == "again" and ui.session.seed, seconds=200)
+                await ui.until(lambda: ui.session.branches[ui.session.seed].source == source)
         finally:
-            if path.exists():
+            for path in paths.home().glob("*.ktui"):
                 async with await SessionFile.open(path) as file:
                     await file.append(ev.StopRequested())
-                    await eventually(lambda: not file.engine_alive())
+                    await eventually(lambda file=file: not file.engine_alive())

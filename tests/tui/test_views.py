@@ -70,6 +70,7 @@ def test_a_copied_diff_applies(tmp_path):
             [("kernel", 12), ("kernel", 3)],
         ),
         ("kernel.cu(4): warning #177-D: unused", []),
+        ("model.py:3: invalid syntax\n    def (", [("model", 3)]),
         ('File "model.py", line 7, in forward\nTypeError: no', [("model", 7)]),
     ],
 )

@@ -74,11 +74,13 @@ class WatchingScreen(Screen[None]):
         while True:
             trouble = self._trouble
             try:
-                await self.catch_up()
+                due = time.monotonic() - read_at > 0.9
+                if due or time.time() - app.last_key > POLL_SECONDS:  # moving about comes first
+                    await self.catch_up()
                 await self.feed.show_presence(app.last_key)
-                if self.feed.running and not self.feed.past and time.monotonic() - read_at > 0.9:
+                if due:
                     read_at = time.monotonic()
-                    if await self.feed.read_devices():
+                    if self.feed.running and not self.feed.past and await self.feed.read_devices():
                         self.board.update_devices()
                 if self.board.source.document.growing and self.feed.running:
                     self.board.source.show()

@@ -102,6 +102,8 @@ def _timing_notes(session: Session, branch: Branch, verdict: Verdict, width: int
     parts = []
     if timing := verdict.timing:
         parts.append(_fact("95% interval", f"{timing.speedup_low:.1%}–{timing.speedup_high:.1%}"))
+    if nodes.ties_best(session, branch):
+        parts.append([(f"a tie with {session.best}", "muted")])
     if ratio := nodes.gain_over(session, branch, branch.parent):
         parts.append([*figures.gain(ratio), (f" over {branch.parent}", "muted")])
     shares = {

@@ -36,7 +36,7 @@ class CudaLexer(RegexLexer):
     name = "CUDA C++"
     tokens = {
         "root": [
-            (r"(?<=void )\w+(?=\()", Name.Function),
+            (r"(?<=void )(?!__)\w+(?=\()", Name.Function),
             (r"[A-Za-z_]\w*", _word),
             (r"[^\w/\"'#]+", Text),
             (r"\d(?:[eEpP][+-]|[\w.]|'\w)*", Number),

@@ -9,7 +9,7 @@ from kerneltui.tui.lines import Line, clean_lines, plain, toned, wrap
 from kerneltui.tui.views.syntax import Code
 
 _DIAGNOSTIC = re.compile(r"kernel\.(?:cu|cpp)(?:\((\d+)\)|:(\d+)(?::\d+)?): (?:fatal |catastrophic )?error\b:? *(.*)")
-_TRACEBACK = re.compile(r'model\.py(?:",|,)? line (\d+)|model\.py:(\d+)')
+_TRACEBACK = re.compile(r'model\.py(?:",|,)? line (\d+)|model\.py:(\d+)(?:: (.*))?')
 
 
 class Row(NamedTuple):
@@ -55,7 +55,8 @@ class Fault(NamedTuple):
 
 def faults(log: str) -> list[Fault]:
     found = [Fault("kernel", int(m[1] or m[2]), m[3]) for m in _DIAGNOSTIC.finditer(log)]
-    found += [Fault("model", int(m[1] or m[2]), log.strip().rsplit("\n", 1)[-1]) for m in _TRACEBACK.finditer(log)]
+    raised = log.strip().rsplit("\n", 1)[-1]
+    found += [Fault("model", int(m[1] or m[2]), m[3] or raised) for m in _TRACEBACK.finditer(log)]
     return list({fault[:2]: fault for fault in reversed(found)}.values())[::-1]
 
 

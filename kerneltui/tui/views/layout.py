@@ -24,7 +24,7 @@ def arrange(width: int, height: int, focused: str, zoomed: bool, devices: int = 
             | _stack(side + 10, width - 2 * side - 10, height, source=0)
             | _stack(width - side, side, height, checks=0, devices=gpu, chart=height // 4)
         )
-    if width >= 110 and height >= 28:
+    if width >= 110 and height >= 26:
         left, low = max(42, width // 3), max(14, height * 4 // 9)
         middle = (width - left) // 2
         gpu = min(low - 5, max(low // 2, 4 * devices + 2))

@@ -33,13 +33,18 @@ def result(session: Session, branch: Branch) -> Line:
     """Its percentage of PyTorch, or else how it failed or how far it is."""
     if (speedup := branch.speedup) is not None:
         tone = "best bold" if branch.id == session.best else "good" if speedup >= 1 else ""
-        return [(figures.percent(speedup), tone)]
+        return [(("≈" if ties_best(session, branch) else "") + figures.percent(speedup), tone)]
     if branch.verdict:
         _, tone, words = OUTCOMES[branch.verdict.outcome]
         return [(words, tone)]
     if branch.cancelled:
         return [("cancelled", "faint")]
     return [(f"{branch.stage}…", "warn")] if session.state == "running" else [(f"awaits {branch.stage}", "muted")]
+
+
+def ties_best(session: Session, branch: Branch) -> bool:
+    """Whether it reads faster than the best, which it would be if their intervals did not overlap."""
+    return not branch.pruned and (gain_over(session, branch, session.best) or 0) > 1
 
 
 def label(session: Session, node: Idea | Branch, on_best_line: bool = False) -> Line:

@@ -58,7 +58,9 @@ def _best(session: Session) -> Line:
     timing, share = best.verdict.timing, best.verdict.limit_share
     details = figures.millis(timing.time_ms) + (f", {figures.percent(share)} of limit" if share else "")
     line = [("best ", "muted"), (figures.percent(timing.speedup), "best bold"), (f" ({details})", "muted")]
-    if ratio := nodes.gain_over(session, best, session.seed):
+    if best.id == session.seed:
+        line.append((" yours", "operator"))
+    elif ratio := nodes.gain_over(session, best, session.seed):
         line += [(" ", ""), *figures.gain(ratio), (" over yours", "muted")]
     return line
 
@@ -152,6 +154,7 @@ def plan_summary(session: Session, plan: Plan) -> Line:
 def review(past: Session, live: Session, keymap: Keymap, width: int) -> list[Line]:
     when = f"◀ Round {max(0, len(past.rounds) - 1)}, {figures.clock(past.updated - past.created)} into the search"
     behind = f"{figures.plural(len(live.branches) - len(past.branches), 'branch')} still to come"
+    behind = behind if len(live.branches) > len(past.branches) else ""
     keys = hints(keymap, earlier="earlier", later="later", back="now")
     return flow([[(when, "operator bold")], [(behind, "muted")], keys], width)
 

@@ -42,7 +42,7 @@ class Board(Widget):
     def update(self, entries: list[Entry] | None = None) -> None:
         """Follow these events; with none, draw everything again."""
         self.search.update(self.feed.session)
-        self.ideas.update(self.feed.session)
+        self.ideas.take(self.feed.session)
         self._follow_cursor()
         self._chart = chart.of(self.feed.session, self._chart.best[: self._untouched_rounds(entries)])
         self.chart.redraw()
@@ -76,6 +76,7 @@ class Board(Widget):
             state = (node.title, node.rationale) if node else (len(session.notes), session.reason, session.baseline)
         if (shown := (id(session), self.search.node_id, state)) != self._shown:
             self._shown = shown
+            self.source.neighbours = self.search.keys[max(0, self.search.cursor - 2) : self.search.cursor + 3]
             self.source.show(self.search.node_id)
         self.ideas.current = node.idea if isinstance(node, Branch) else node.id if node else None
         self.ideas.redraw()

@@ -13,13 +13,12 @@ class IdeasPane(ListPane):
         self.current: str | None = None  # the idea of the node that the tree's cursor is on
         self.keys = ideas.rows(session)
 
-    def update(self, session: Session) -> None:
+    def take(self, session: Session) -> None:
         self.session = session
         if self.has_focus:
             self.set_keys(ideas.rows(session))
         else:  # it is only glanced at, so it shows what is newest
             self.keys, self.cursor, self.top = ideas.rows(session), 0, 0
-        self.redraw()
 
     def row(self, index: int, width: int) -> Line:
         return ideas.row(self.session, self.keys[index], width)

@@ -1,6 +1,8 @@
 """The selected node's texts, one a tab."""
 
+import asyncio
 import re
+from contextlib import suppress
 
 from rich.cells import cell_len
 from textual import events
@@ -24,6 +26,7 @@ class SourcePane(Pane):
         self.faults: list[Fault] = []
         self.wanted = "kernel"  # the operator's choice of tab, which a node may not offer
         self.mark: str | None = None
+        self.neighbours: list[str] = []  # read ahead, so that the next key press paints in one frame
         self.query_text = ""
         self.match: int | None = None
         self._selected: str | None = None
@@ -37,7 +40,7 @@ class SourcePane(Pane):
         self._selected = self._selected if node_id is None else node_id
         self.wanted = tab or self.wanted
         if self._selected is not None and self._width:
-            self.run_worker(self._load, group="source", exclusive=True)  # type: ignore[arg-type]
+            self.run_worker(self._load_and_read_ahead, group="source", exclusive=True)  # type: ignore[arg-type]
 
     async def _load(self) -> None:
         session, node_id = self.feed.session, self._selected or ""
@@ -45,8 +48,8 @@ class SourcePane(Pane):
         tab = self.wanted if self.wanted in offered else next(iter(offered))
         branch = session.branches.get(node_id)
         try:
-            document = await tabs.load(self.feed.file, session, node_id, tab, self.mark, self._width)
-            faults = await tabs.faults_of(self.feed.file, branch) if branch else []
+            document = await tabs.load(self.feed, session, node_id, tab, self.mark, self._width)
+            faults = await tabs.faults_of(self.feed, branch) if branch else []
         except FAILURES as error:
             document, faults = notice(str(error), self._width), []
         following = self.top >= len(self.document.rows) - self.page
@@ -60,6 +63,13 @@ class SourcePane(Pane):
         self.node_id, self.tab, self.document, self.faults = node_id, tab, document, faults
         self._find()
         self.redraw()
+
+    async def _load_and_read_ahead(self) -> None:
+        await self._load()
+        await asyncio.sleep(0.03)  # after the paint
+        with suppress(*FAILURES):
+            for near in map(self.feed.session.branches.get, self.neighbours):
+                await self.feed.text(near.source.kernel if near and near.source else "")
 
     def turn(self, step: int) -> None:
         names = list(tabs.tabs_of(self.feed.session, self._selected or ""))
