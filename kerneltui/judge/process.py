@@ -1,10 +1,11 @@
-"""Runs a tool as a process group of its own, which ends whole on a time-out or a cancellation."""
+"""Runs a tool as a process group of its own, which ends whole on a time-out, a cancellation or our own death."""
 
 import asyncio
 import os
 import signal
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+import subprocess
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from kerneltui.judge.text import read_log
@@ -13,6 +14,18 @@ from kerneltui.judge.text import read_log
 def signal_group(leader: int, sent: int = signal.SIGKILL) -> None:
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(leader, sent)
+
+
+@contextmanager
+def _guarded(leader: int) -> Iterator[None]:
+    """A profiler would hold the GPU after a `kill -9` of this process. The guard sees its input close, and ends it."""
+    command = ["/bin/sh", "-c", f"read _; kill -9 -{leader}"]
+    quiet = subprocess.DEVNULL
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True) as guard:
+        try:
+            yield
+        finally:
+            guard.kill()
 
 
 async def run_tool(
@@ -32,7 +45,7 @@ async def run_tool(
         )
     status = None
     try:
-        with suppress(TimeoutError):
+        with suppress(TimeoutError), _guarded(process.pid):
             status = await asyncio.wait_for(process.wait(), seconds)
     finally:
         signal_group(process.pid)

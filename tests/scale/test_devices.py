@@ -16,6 +16,7 @@ from kerneltui.judge.interface import JudgeSpec
 from kerneltui.judge.pool import open_pool
 from kerneltui.records.candidate import Candidate
 from tests.judge.kit import CALL, SOFTMAX, SOFTMAX_PROBLEM, TARGETS, XY, model, row_kernel
+from tests.scale.rig import ended
 
 # Takes all of the first card's free memory but 2 GB, until its input ends.
 OTHER_JOB = """
@@ -44,13 +45,6 @@ def wait_for(condition, seconds=120):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.05)
-
-
-def ended(process):
-    try:
-        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 @pytest.mark.gpu
@@ -92,3 +86,16 @@ def test_no_orphan_holds_the_device_after_kill_9(target, tmp_path):
     wait_for(lambda: all(map(ended, family)), 20)
     wait_for(lambda: used() < before + (100 << 20), 20)
     assert not list(tmp_path.glob("kerneltui-judge-*"))
+
+
+def test_a_tool_such_as_a_profiler_does_not_outlive_a_killed_engine(tmp_path):
+    script = "import asyncio, os, pathlib, kerneltui.judge.process as p\n"
+    script += "asyncio.run(p.run_tool(['sh', '-c', 'sleep 99 & sleep 99'], pathlib.Path(), os.environ, 99))"
+    with subprocess.Popen([sys.executable, "-c", script], cwd=tmp_path) as engine:
+        try:
+            wait_for(lambda: len(psutil.Process(engine.pid).children()) == 2)  # the tool and its guard
+            wait_for(lambda: len(psutil.Process(engine.pid).children(recursive=True)) >= 3)
+            family = psutil.Process(engine.pid).children(recursive=True)
+        finally:
+            engine.kill()
+    wait_for(lambda: all(map(ended, family)), 20)
