@@ -23,7 +23,8 @@ from kerneltui.store.lock import engine_alive, require_within_reach
 Statement = tuple[str, Iterable[Sequence[object]]]
 BUSY_SECONDS = 30.0
 _MAGIC = b"SQLite format 3\0"
-_NO_ROOM = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN)  # a spent quota is an I/O error
+# A spent quota looks like these. Each comes before the commit, so that a second try cannot record anything twice.
+_NO_ROOM = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_IOERR_WRITE, sqlite3.SQLITE_IOERR_FSYNC)
 # Views, triggers, virtual tables and generated columns are all SQL that someone else wrote.
 _ACTIVE_PARTS = """
 SELECT name FROM sqlite_master AS part WHERE CASE WHEN type NOT IN ('table', 'index') OR NOT rootpage THEN 1
@@ -37,12 +38,15 @@ class StalledError(KerneltuiError):
 
 
 def explain(path: Path, error: Exception, writing: bool = False) -> KerneltuiError:
-    code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+    detail = getattr(error, "sqlite_errorcode", 0)
+    code = detail & 0xFF
     if code == sqlite3.SQLITE_BUSY:
         return StalledError(f"another program keeps {path.name} locked. Close it")
-    if writing and code in _NO_ROOM:
+    if writing and detail in _NO_ROOM:
         why = "is full" if code == sqlite3.SQLITE_FULL else f"is full, over its quota or failing ({error})"
         return StalledError(f"the disk that holds {path.name} {why}. Free some space")
+    if code in (sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_FULL):
+        return KerneltuiError(f"the disk or server that holds {path} fails: {error}")
     if code == sqlite3.SQLITE_READONLY:
         return InputError(f"{path} cannot be written: it is read-only, or was moved or deleted")
     return damaged(path, str(error))
