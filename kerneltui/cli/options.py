@@ -144,6 +144,7 @@ engine_options = together(
     click.option("--gpus", callback=_gpus, metavar="0,1", help="Run a judge on each. [default: an idle card]"),
     click.option("--ray", metavar="ADDRESS", help="Put the judges on a Ray cluster."),
     click.option("--notify", metavar="COMMAND", help="Run this when the search ends or needs you."),
+    click.option("--trust", is_flag=True, help="Run the code of someone else's session without asking."),
     click.option("--headless", is_flag=True, help="Engine in the foreground, progress lines, no gate unless asked."),
     click.option(
         "--stage",

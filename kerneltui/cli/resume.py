@@ -31,6 +31,7 @@ def command(
     gpus: tuple[int, ...],
     ray: str | None,
     notify: str | None,
+    trust: bool,
     headless: bool,
     stage: "Stage | None",
     **config: Any,
@@ -41,6 +42,7 @@ def command(
     """
     import asyncio
 
+    from kerneltui.cli.trust import require_trust
     from kerneltui.search.launch import Changes, start_engine
     from kerneltui.search.stages import EngineOptions
     from kerneltui.store.catalog import find_session
@@ -51,6 +53,8 @@ def command(
     ready, status = [], 0
     for path in dict.fromkeys(map(find_session, names)):
         try:
+            if not trust:
+                require_trust(path, models=stage != "judge")
             _change(path, changes, check=stage != "judge")
             if not engine.headless:
                 asyncio.run(start_engine(path, engine))

@@ -39,6 +39,7 @@ def command(
     gpus: tuple[int, ...],
     ray: str | None,
     notify: str | None,
+    trust: bool,
     headless: bool,
     stage: "Stage | None",
     **config: Any,
@@ -47,6 +48,7 @@ def command(
 
     PROBLEM is a shipped name, a path or an https URL. With no model, ideas and branches come from the bank.
     """
+    from kerneltui.cli.trust import require_trust
     from kerneltui.search.launch import NewSearch
     from kerneltui.search.stages import EngineOptions
     from kerneltui.store.catalog import find_session
@@ -71,6 +73,8 @@ def command(
         stage=stage,
         remote=bool(ray),
     )
+    if new.origin and not trust:
+        require_trust(new.origin, models=False)
     _start(_create(new), EngineOptions(gpus, ray, stage, headless or bool(stage) or not has_terminal()))
 
 

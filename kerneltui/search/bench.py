@@ -6,8 +6,10 @@ import contextlib
 import msgspec
 
 from kerneltui.judge.interface import Build, JudgeSpec
+from kerneltui.judge.ray_pool import RayPool
 from kerneltui.records import events as ev
-from kerneltui.records.errors import InputError, KerneltuiError
+from kerneltui.records.candidate import Candidate
+from kerneltui.records.errors import InputError, KerneltuiError, disk_is_full
 from kerneltui.records.fold import would_be_best
 from kerneltui.records.problem import Baseline
 from kerneltui.records.session import Branch
@@ -19,6 +21,7 @@ from kerneltui.search.stages import EngineOptions
 
 ASSEMBLY_CHARACTERS = 120_000  # kept of a branch: more would be most of a session's size
 COMPILE_WAIT_SECONDS = 150.0  # for torch.compile's time, once nothing else is left
+FULL_DISK_SECONDS = 5.0  # between tries
 
 
 class Bench:
@@ -30,6 +33,7 @@ class Bench:
         self._judging: dict[str, str] = {}  # the fingerprint of each branch that holds a judge
         self._compiling: asyncio.Task[None] | None = None
         self._notes: list[str] = []
+        self._no_room = False
 
     @property
     def can_judge(self) -> bool:
@@ -48,6 +52,8 @@ class Bench:
     async def _start(self) -> Judges:
         journal, session, config = self._journal, self._session, self._session.config
         spec = JudgeSpec(session.problem, config.target, config.precision, config.timeout, journal.private.data_dir)
+        if session.baseline and config.target == "cuda":
+            spec = msgspec.structs.replace(spec, device_name=session.baseline.device.name)
         self._judges = self._parts.judges(spec, self._options, self._notes.append)
         baseline = await self._judges.start()
         if session.baseline:
@@ -84,10 +90,9 @@ class Bench:
 
     async def build(self, branch: Branch) -> Build:
         """A session holds no binaries, so a branch that was built elsewhere is built again."""
-        journal, baseline = self._journal, self._session.baseline
-        assert baseline and branch.source
-        builder = self._parts.builder(baseline.device, self._settings.include_dirs)
-        build = await builder.build(await journal.file.candidate(branch.source))
+        journal = self._journal
+        assert branch.source
+        build = await self._compile(await journal.file.candidate(branch.source))
         events: list[ev.Event] = []
         if not branch.build or (build.failure and not branch.verdict):
             assembly = "" if branch.kind == "tune" else _shortened(build.assembly)
@@ -97,6 +102,25 @@ class Bench:
             events.append(ev.BranchJudged(branch.id, journal.scrub.verdict(build.failure)))
         await journal.record(*events)
         return build
+
+    async def _compile(self, candidate: Candidate) -> Build:
+        baseline, include_dirs = self._session.baseline, self._settings.include_dirs
+        assert baseline
+        while True:
+            try:
+                if self._options.ray and self.can_judge and isinstance(judges := await self.open(), RayPool):
+                    build = await judges.build(candidate, include_dirs)
+                else:
+                    build = await self._parts.builder(baseline.device, include_dirs).build(candidate)
+                self._no_room = False
+                return build
+            except (OSError, KerneltuiError) as error:
+                if not disk_is_full(error):
+                    raise
+            if not self._no_room:
+                self._no_room = True
+                self._notes.append("builds wait, because the temporary folder is full. Free some space")
+            await asyncio.sleep(FULL_DISK_SECONDS)
 
     async def reuse_verdict(self, branch: Branch) -> bool:
         twin = self._session.judged_code.get(branch.build.fingerprint) if branch.build else None

@@ -24,7 +24,7 @@ class Journal:
         self.scrub = Scrubber(self.private)
         self.changed = asyncio.Event()  # set at the next change, then replaced
         self._last = {
-            kind: max((int(key[1:]) for key in keys), default=0)
+            kind: max((int(key[1:]) for key in keys if key[1:].isdecimal()), default=0)
             for kind, keys in (("i", session.ideas), ("b", session.branches), ("r", session.requests))
         }
         self._landing: set[asyncio.Task[Any]] = set()

@@ -40,6 +40,8 @@ def keep_private(session_id: str, models: Iterable[ModelSpec] = (), data_dir: st
     old, path = load_private(session_id), _path(session_id)
     commands = {model.name: model.command for model in models if model.command}
     new = Private(old.commands | commands, data_dir or old.data_dir, notify or old.notify)
+    if new == old and path.exists():  # so that a search can start, and wait, on a full disk
+        return
     paths.home().mkdir(parents=True, exist_ok=True, mode=0o700)
     path.parent.mkdir(exist_ok=True, mode=0o700)
     draft = path.with_suffix(f".{os.getpid()}")

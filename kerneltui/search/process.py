@@ -4,6 +4,7 @@
 """
 
 import asyncio
+import functools
 import signal
 import sys
 import time
@@ -20,6 +21,7 @@ from kerneltui.search.engine import Ending, Engine
 from kerneltui.search.journal import POLL_SECONDS, Journal, Listener, first_of
 from kerneltui.search.notify import Notifier
 from kerneltui.search.parts import Parts
+from kerneltui.search.patience import Patience
 from kerneltui.search.private import keep_private
 from kerneltui.search.settings import load_settings
 from kerneltui.search.stages import EngineOptions, plural
@@ -55,18 +57,27 @@ async def run_engine(
     listeners: Sequence[Listener] = (),
     interrupted: asyncio.Event | None = None,
 ) -> Ending:
-    settings = load_settings()
+    settings, interrupted = load_settings(), interrupted or asyncio.Event()
     async with await SessionFile.open(path) as file:
         require_writable(file)
-        with engine_lock(path):
+        with engine_lock(path) as tell_readers:
             journal = Journal(file, await file.load(), listeners)
             keep_private(journal.session.id)
             notifier = Notifier(journal.private.notify or settings.notify, file.name)
             journal.listeners.append(notifier)
+            file.attempt = Patience(functools.partial(_tell_stall, journal, tell_readers), interrupted)
             await journal.record(ev.StateChanged("running", "starting", starting=True))
-            ending = await _supervise(Engine(journal, options, settings, parts), interrupted or asyncio.Event())
+            ending = await _supervise(Engine(journal, options, settings, parts), interrupted)
         await notifier.close()
     return ending
+
+
+def _tell_stall(journal: Journal, tell_readers: Callable[[str], None], why: str) -> None:
+    """The session cannot hold this news, so it goes around the file."""
+    tell_readers(why)
+    for event in (ev.Noted(f"paused: {why}", "warning"), ev.Paused(why)) if why else ():
+        for listener in journal.listeners:
+            listener(journal.session, ev.Entry(journal.session.last_event, time.time(), event))
 
 
 async def _supervise(engine: Engine, interrupted: asyncio.Event) -> Ending:

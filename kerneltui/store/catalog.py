@@ -1,5 +1,6 @@
 """Finding, naming, renaming and deleting session files."""
 
+import contextlib
 import difflib
 import itertools
 import re
@@ -7,7 +8,7 @@ from pathlib import Path
 
 from kerneltui import paths
 from kerneltui.records.errors import InputError
-from kerneltui.store.lock import engine_alive
+from kerneltui.store.lock import engine_alive, engine_lock
 
 _NAME = re.compile(r"\w[\w.+-]{0,99}")
 
@@ -65,13 +66,20 @@ def free_name(problem: str) -> str:
 
 def rename(path: Path, name: str) -> Path:
     require_idle(path, "renamed")
-    return path if name == path.stem else path.rename(new_path(name, path.parent))
+    if name == path.stem:
+        return path
+    new = new_path(name, path.parent)
+    with engine_lock(path):  # which also takes away the lock file of an engine that was killed
+        with contextlib.suppress(FileNotFoundError):  # what a killed write needs to be rolled back
+            Path(f"{path}-journal").rename(f"{new}-journal")
+        return path.rename(new)
 
 
 def delete(path: Path) -> None:
     require_idle(path, "deleted")
-    for suffix in ("", "-journal", "-wal", "-shm"):
-        path.with_name(path.name + suffix).unlink(missing_ok=True)
+    with engine_lock(path):
+        for suffix in ("", "-journal", "-wal", "-shm"):
+            path.with_name(path.name + suffix).unlink(missing_ok=True)
 
 
 def require_idle(path: Path, action: str) -> None:

@@ -104,8 +104,8 @@ def test_two_sessions_move_between_two_machines_and_keep_nothing_local(tmp_path,
 
     gpu_home = paths.home()
     monkeypatch.setenv("KERNELTUI_HOME", str(tmp_path / "login"))
-    assert "needs a model" in kerneltui("resume", files[0], "--stage", "write", status=2)
-    assert kerneltui("resume", *files, "--stage", "write", "--model", model).count("1 branch to judge") == 2
+    assert "needs a model" in kerneltui("resume", files[0], "--stage", "write", "--trust", status=2)
+    assert kerneltui("resume", *files, "--stage", "write", "--trust", "--model", model).count("1 branch to judge") == 2
     monkeypatch.setenv("KERNELTUI_HOME", str(gpu_home))
     kerneltui("resume", *files, "--stage", "judge")
 

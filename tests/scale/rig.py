@@ -57,6 +57,12 @@ def family(pid):
     return []
 
 
+def is_worker(process):
+    with suppress(psutil.Error):
+        return "kerneltui.judge.worker" in process.cmdline()
+    return False
+
+
 def workers(pid, depth):
     """Below an engine: its judges at depth 1, their fork servers at 2, and runners at 3."""
     found = [psutil.Process(pid)]
@@ -64,7 +70,7 @@ def workers(pid, depth):
         parents, found = found, []
         for parent in parents:
             with suppress(psutil.Error):
-                found += [child for child in parent.children() if "kerneltui.judge.worker" in child.cmdline()]
+                found += filter(is_worker, parent.children())
     return found
 
 
