@@ -51,6 +51,6 @@ def _hint(session: Session, number: int, width: int) -> Line:
     hint = session.hints.get(number) or session.rules.get(number)
     if hint is None:  # it has just taken effect
         return spread([], [], width)
-    when = "every round" if hint.standing else f"next, on {hint.on or 'the best'}"
+    when = "every round" if hint.standing else "next" if width < 38 else f"next, on {hint.on or 'the best'}"
     right = [(when, "muted")] if session.config.models else [("waits for a model", "warn")]
     return spread([(f"{'§' if hint.standing else '✎'} {hint.text}", "operator")], right, width)
