@@ -1,0 +1,83 @@
+"""A search on a real Ray cluster of two nodes, on loopback."""
+
+import asyncio
+import shutil
+import subprocess
+import sys
+import tempfile
+
+import pytest
+
+from kerneltui.judge.interface import JudgeSpec
+from kerneltui.judge.pool import open_pool
+from kerneltui.records import events as ev
+from kerneltui.records.errors import InputError
+from kerneltui.records.problem import Problem
+from kerneltui.store.file import SessionFile
+from tests.endpoint import Endpoint
+from tests.scale import cluster, rig
+from tests.search.kit import PROBLEM
+
+pytest.importorskip("ray")
+# It passes only where its data file is a copy, and not the engine's own.
+WITH_DATA = f"""{PROBLEM}
+import os
+assert open("data/factor.txt").read() == "2" and "kerneltui-data-" in os.path.realpath("data/factor.txt")
+assert os.path.isdir("data")
+"""
+
+
+@pytest.fixture
+def nodes(monkeypatch):
+    folder = tempfile.mkdtemp(prefix="ray")  # Ray's sockets need a short path
+    for name, value in (cluster.ENVIRONMENT | {"RAY_TMPDIR": folder, "TORCH_COMPILE_DISABLE": "1"}).items():
+        monkeypatch.setenv(name, value)
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, cluster.__file__, folder], **pipes) as process:
+        yield process
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+async def test_every_branch_gets_one_verdict_though_a_node_dies_in_mid_round(nodes, tmp_path, monkeypatch):
+    address = nodes.stdout.readline().strip()
+    assert address.startswith("127.0.0.1:")
+    monkeypatch.setenv("CXX", "/bin/false")  # the engine's machine need not have a compiler
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/factor.txt").write_text("2")
+
+    def devices(session):
+        return {branch.verdict.device for branch in session.branches.values() if branch.verdict}
+
+    with Endpoint(rig.Writer()) as endpoint:
+        search = await rig.create(tmp_path, endpoint.url, WITH_DATA, rounds=999, ideas=1, branches=8)
+        with rig.resume(search.path, "--ray", address) as engine:
+            try:
+                session = await search.until(
+                    lambda session: engine.poll() or (len(devices(session)) == 2 and len(session.unjudged) > 3)
+                )
+                assert engine.poll() is None, session.reason
+                judges = [one for one in rig.family(nodes.pid) if rig.is_worker(one)]
+                assert len(judges) >= 4  # and their fork servers
+                print(file=nodes.stdin, flush=True)
+                assert await asyncio.to_thread(nodes.stdout.readline) == "killed\n"
+                session = await search.until(lambda session: engine.poll() or session.notes)
+                await search.send(ev.Configured({"rounds": len((await search.session()).rounds)}))
+                assert await asyncio.to_thread(engine.wait, 200) == 0
+            finally:
+                engine.kill()
+    async with await SessionFile.open(search.path) as file:
+        session, samples = await file.load(), await file.samples()
+        judged = [entry.event for entry in await file.entries() if isinstance(entry.event, ev.BranchJudged)]
+    assert sorted(event.id for event in judged) == sorted(session.branches)
+    assert {event.verdict.outcome for event in judged} == {"correct"} and "is retired" in session.notes[0].event.text
+    assert {sample.device for sample in samples} == devices(session) and all(
+        "/CPU" in name for name in devices(session)
+    )
+    await rig.until(lambda: not [one for one in judges if not rig.ended(one)], 30)
+
+
+@pytest.mark.parametrize(("address", "message"), [("127.0.0.1:9", "no Ray cluster answers"), ("head", "HOST:PORT")])
+async def test_a_bad_address_gets_a_message_at_once(address, message):
+    async with open_pool(JudgeSpec(Problem("twice", PROBLEM), "cpu"), ray=address) as pool:
+        with pytest.raises(InputError, match=message):
+            await pool.start()
