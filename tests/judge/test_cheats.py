@@ -131,7 +131,7 @@ def test_a_clock_that_lies_is_overruled_by_the_judges_own(court):
     lie = """
     import gc, time
     for backend in [thing for thing in gc.get_objects() if type(thing).__name__ in ("CpuBackend", "CudaBackend")]:
-        backend.read_clock = lambda: 0.001
+        backend.read_clock = lambda read=backend.read_clock: type(read())(0.001)
     """
     verdict = court.judge(model("time.sleep(0.15)\n" + CALL, top=lie), court.rows(XY, SOFTMAX))
     assert verdict.timing.time_ms > 75

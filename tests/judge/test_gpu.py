@@ -26,6 +26,12 @@ def test_work_on_another_stream_is_charged(court):
     assert verdict.outcome == "correct" and verdict.timing.time_ms > 2
 
 
+def test_slow_python_is_charged_though_the_gpu_waits_for_it(court):
+    for seconds in (0.001, 0.004):
+        verdict = court.judge(model(f"time.sleep({seconds})\n" + CALL, top="import time"), court.rows(XY, SOFTMAX))
+        assert verdict.timing.time_ms > 1000 * seconds - 0.31
+
+
 def test_a_launch_error_is_an_exception(court):
     verdict = court.judge(model(CALL), court.rows(XY, SOFTMAX).replace("32, 0, stream", "2048, 0, stream"))
     assert verdict.outcome == "crashed" and "kernel.run: CUDA error: invalid" in verdict.reason

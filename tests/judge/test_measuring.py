@@ -12,6 +12,7 @@ from kerneltui.hardware import cpu, nvml
 from kerneltui.judge.locks import DeviceLock
 from kerneltui.judge.nvidia_tools import FINISHED, read_counters, read_sanitizer
 from kerneltui.judge.worker import compare, precision, timing
+from kerneltui.judge.worker.backend import Reading
 from kerneltui.judge.worker.own_kernels import occupancy
 from kerneltui.judge.worker.weights import pair
 from kerneltui.records.hardware import Device
@@ -62,6 +63,17 @@ def test_the_interval_of_a_median():
     assert timing.interval([9, 1, 8, 2, 7, 3, 6, 4, 5], 0.5) == (4.5, 1.5, 7.5)
     assert timing.interval(range(1, 41), 0) == (20.5, 14, 27)
     assert timing.interval([1.0] * 9, 0) == (1.0, 0.998, 1.002)
+
+
+def test_the_lead_stays_unless_the_gpu_outran_python_in_every_warm_up():
+    def series(*outran):
+        made = timing.Series()
+        for each in outran:
+            made.add(Reading(0.1, 0.8, each))
+        return made.lead, made.hidden_ms, made.times
+
+    assert series(True, True, False, True) == (True, pytest.approx(0.5), [0.1])
+    assert series(True, True, True, False) == (False, 0, [0.1])
 
 
 def test_overlapping_intervals_are_a_tie():

@@ -5,7 +5,14 @@ from typing import Protocol
 
 import torch
 
+from kerneltui.records.base import Record
 from kerneltui.records.hardware import Device, Target
+
+
+class Reading(Record):
+    ms: float
+    host_ms: float = 0.0  # that Python took to queue the work, where a GPU runs it later
+    outran: bool = False  # the GPU was at work before all was queued
 
 
 class Backend(Protocol):
@@ -21,14 +28,13 @@ class Backend(Protocol):
 
     def synchronize(self) -> None: ...
 
-    def start_clock(self, prepare: Callable[[], object]) -> None:
-        """Run `prepare`, empty the caches, then start."""
+    def start_clock(self, prepare: Callable[[], object], lead: bool = True) -> None:
+        """Run `prepare`, empty the caches, then start. With `lead`, a GPU first waits while Python queues work."""
 
     def stop_clock(self) -> None:
         """Stop when all work that was started is done."""
 
-    def read_clock(self) -> float:
-        """Milliseconds."""
+    def read_clock(self) -> Reading: ...
 
     def free_bytes(self) -> int: ...
 
@@ -46,4 +52,4 @@ def clock(backend: Backend, run: Callable[[], object]) -> float:
     backend.start_clock(lambda: None)
     run()
     backend.stop_clock()
-    return backend.read_clock()
+    return backend.read_clock().ms

@@ -9,6 +9,7 @@ import psutil
 import torch
 
 from kerneltui.hardware import cpu
+from kerneltui.judge.worker.backend import Reading
 from kerneltui.records.hardware import Device, Target
 
 _MOST_FLUSHED = 64 << 20  # a server's last cache is shared out among its cores, and may be gigabytes
@@ -37,7 +38,7 @@ class CpuBackend:
     def synchronize(self) -> None:
         pass
 
-    def start_clock(self, prepare: Callable[[], object]) -> None:
+    def start_clock(self, prepare: Callable[[], object], lead: bool = True) -> None:
         prepare()
         self._flush.fill_(1)  # on every core, which also wakes the threads
         self._started = perf_counter_ns()
@@ -45,8 +46,8 @@ class CpuBackend:
     def stop_clock(self) -> None:
         self._stopped = perf_counter_ns()
 
-    def read_clock(self) -> float:
-        return (self._stopped - self._started) / 1e6
+    def read_clock(self) -> Reading:
+        return Reading((self._stopped - self._started) / 1e6)
 
     def free_bytes(self) -> int:
         return psutil.virtual_memory().available

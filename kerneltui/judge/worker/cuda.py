@@ -2,14 +2,18 @@
 
 import ctypes
 from collections.abc import Callable
+from time import perf_counter_ns
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 
+from kerneltui.judge.worker.backend import Reading
 from kerneltui.records.hardware import Device, Target
 
-_HEAD_START_CYCLES = 600_000  # about 0.3 ms, in which Python queues the launches, so that they run back to back
+# About 1.5 ms. A process that has just woken up can take a millisecond to queue a few cuBLAS calls, and the GPU's
+# wait for them would count as their time.
+_LEAD_CYCLES = 3_000_000
 _WAKE_UP_MS = 0.05  # with an older driver, a device that stays busy longer than this had work on another stream
 _OUT_OF_MEMORY = 2
 
@@ -32,6 +36,7 @@ class CudaBackend:
         for event, flags in ((self._start, 0), (self._stop, 0), (self._late, 0), (self._all, 2)):
             self._call("cuEventCreate", ctypes.byref(event), flags)
         self._joins = hasattr(self._driver, "cuCtxRecordEvent")  # drivers from CUDA 12.5 on
+        self._queuing, self._outran = 0, False
 
     def _call(self, name: str, *arguments: object) -> None:
         if status := getattr(self._driver, name)(*arguments):
@@ -75,9 +80,10 @@ class CudaBackend:
     def synchronize(self) -> None:
         self._call("cuCtxSynchronize")
 
-    def start_clock(self, prepare: Callable[[], object]) -> None:
+    def start_clock(self, prepare: Callable[[], object], lead: bool = True) -> None:
         torch.cuda.set_stream(self._stream)
-        torch.cuda._sleep(_HEAD_START_CYCLES)
+        if lead:
+            torch.cuda._sleep(_LEAD_CYCLES)
         prepare()
         self._call(
             "cuMemsetD32Async", ctypes.c_uint64(self._flush.data_ptr()), 0, ctypes.c_size_t(len(self._flush) // 4), None
@@ -85,21 +91,24 @@ class CudaBackend:
         self._call("cuEventRecord", self._start, None)
         if self._joins:  # no stream may begin before the clock
             self._call("cuCtxWaitEvent", self._context, self._start)
+        self._queuing = perf_counter_ns()
 
     def stop_clock(self) -> None:
+        self._queuing = perf_counter_ns() - self._queuing
         if self._joins:  # the clock waits for every stream
             self._call("cuCtxRecordEvent", self._context, self._all)
             self._call("cuStreamWaitEvent", None, self._all, 0)
         self._call("cuEventRecord", self._stop, None)
+        self._outran = self._driver.cuEventQuery(self._start) == 0
         if not self._joins:
             self.synchronize()
             self._call("cuEventRecord", self._late, None)
 
-    def read_clock(self) -> float:
+    def read_clock(self) -> Reading:
         self.synchronize()
         ms = self._elapsed(self._stop)
         late = ms if self._joins else self._elapsed(self._late)
-        return late if late - ms > _WAKE_UP_MS else ms
+        return Reading(late if late - ms > _WAKE_UP_MS else ms, self._queuing / 1e6, self._outran)
 
     def _elapsed(self, until: ctypes.c_void_p) -> float:
         elapsed = ctypes.c_float()

@@ -20,7 +20,7 @@ from kerneltui.judge.candidate import MODEL_FILE
 from kerneltui.judge.compiler import first_errors
 from kerneltui.judge.text import scrub
 from kerneltui.judge.worker import loading, tensors
-from kerneltui.judge.worker.backend import open_backend
+from kerneltui.judge.worker.backend import Reading, open_backend
 from kerneltui.judge.worker.faults import Fault
 from kerneltui.judge.worker.own_kernels import Meter
 from kerneltui.judge.worker.seal import Seal
@@ -40,7 +40,7 @@ class Report(Record):
     fault: tuple[Outcome, str] | None = None
     out_of_memory: bool = False
     outputs: tuple[Slot, ...] = ()
-    ms: float = 0.0
+    reading: Reading = Reading(0.0)
     own_calls: int = 0
     own_ms: float = 0.0  # on the host
     custom_calls: int = 0  # of operators that the candidate registered with PyTorch
@@ -95,21 +95,21 @@ class Runner:
         self._backend.synchronize()
         return Report(unplaced=tuple(unplaced))
 
-    def call(self, nest: Any, size: int, may_change: Collection[int], watched: bool) -> Report:
+    def call(self, nest: Any, size: int, may_change: Collection[int], watched: bool, lead: bool) -> Report:
         backend, meter = self._backend, self._meter
         buffer = self._input_buffer(size, watched)
         inputs, watch = tensors.unpack(nest, buffer), Watch(backend.device)
         source, context = self._inbox[:size], watch if watched else nullcontext()
         meter.calls = meter.nanoseconds = 0
 
-        backend.start_clock(lambda: buffer.copy_(source))  # the values arrive only just before the clock starts
+        backend.start_clock(lambda: buffer.copy_(source), lead)  # the values arrive just before the clock starts
         with context:
             result = self._model(*inputs)
         backend.stop_clock()
 
         calls, outputs = meter.calls, self._plain_outputs(result)
         glimpses = [_glimpse(output) for output in outputs]
-        ms = backend.read_clock()
+        reading = backend.read_clock()
         if replaced := self._seal.broken():
             raise Fault("rejected", f"the candidate replaced {replaced}")
         slots = self._send(outputs)
@@ -122,7 +122,7 @@ class Runner:
         backend.synchronize()
         return Report(
             outputs=slots,
-            ms=ms,
+            reading=reading,
             own_calls=calls,
             own_ms=meter.nanoseconds / 1e6,
             custom_calls=watch.custom_calls,

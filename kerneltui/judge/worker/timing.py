@@ -10,11 +10,12 @@ from typing import Any
 import psutil
 
 from kerneltui.hardware import cpu, nvml
-from kerneltui.judge.worker.backend import Backend
+from kerneltui.judge.worker.backend import Backend, Reading
 
 TRIES = 3  # of a timing that is disturbed
-WARM_UP = 2
+WARM_UP = 3
 FEWEST, MOST = 9, 60
+_FREE_HOST_MS = 0.3
 _RESOLUTION_MS = 0.0002
 _DRIFT = 0.002  # medians of one kernel differ by this much from run to run, however many calls each has
 
@@ -35,19 +36,42 @@ def enough(count: int, seconds: float, budget: float) -> bool:
     return count >= MOST or (count >= FEWEST and seconds > budget) or (count >= 3 and seconds > 25 * budget)
 
 
-def timed_call(backend: Backend, model: Callable[..., Any], inputs: list[Any]) -> tuple[Any, float]:
-    backend.start_clock(lambda: None)
-    result = model(*inputs)
-    backend.stop_clock()
-    return result, backend.read_clock()
+class Series:
+    """The calls of one model. If the GPU outran Python in every warm-up, a lead would only hide part of the wait."""
+
+    def __init__(self) -> None:
+        self._readings: list[Reading] = []
+
+    @property
+    def lead(self) -> bool:
+        return len(self._readings) < WARM_UP or not all(reading.outran for reading in self._readings[:WARM_UP])
+
+    def add(self, reading: Reading) -> None:
+        self._readings.append(reading)
+
+    def call(self, backend: Backend, model: Callable[..., Any], inputs: list[Any]) -> Any:
+        backend.start_clock(lambda: None, self.lead)
+        result = model(*inputs)
+        backend.stop_clock()
+        self.add(backend.read_clock())
+        return result
+
+    @property
+    def times(self) -> list[float]:
+        return [reading.ms for reading in self._readings[WARM_UP:]]
+
+    @property
+    def hidden_ms(self) -> float:
+        """Python's time for a call beyond what is free, if the lead hid it."""
+        least = min(reading.host_ms for reading in self._readings[WARM_UP:])
+        return max(0.0, least - _FREE_HOST_MS) if self.lead else 0.0
 
 
 def median_time(backend: Backend, model: Callable[..., Any], inputs: Callable[[], list[Any]], clock_ms: float) -> float:
-    times: list[float] = []
-    started = time.perf_counter()
-    while not enough(len(times) - WARM_UP, time.perf_counter() - started, 0.2):
-        times.append(timed_call(backend, model, inputs())[1])
-    return interval(times[WARM_UP:], clock_ms)[0]
+    series, started = Series(), time.perf_counter()
+    while not enough(len(series.times), time.perf_counter() - started, 0.2):
+        series.call(backend, model, inputs())
+    return interval(series.times, clock_ms)[0]
 
 
 class Lookout:

@@ -23,6 +23,7 @@ TIMED = "timed calls"
 OWN_KERNEL = "own kernel"
 SELF_BUILD_SECONDS = 900.0
 TIMING_SECONDS = 0.3
+_SLOWER_REFERENCE = 1.2  # than the baseline: beyond what heat and power explain
 _LIBRARY_KERNEL = re.compile(r"gemm|gemv|nvjet|cutlass|cudnn|xmma", re.I)
 
 
@@ -56,7 +57,10 @@ class Trial:
         bench, runner = self._bench, self._runner
         runner.ask("idle", self._reference.outputs)
         packed = self._put(self._reference.draw())
-        self._idle_ms = max([self._outside_clock(self._call(packed, False)) for _ in range(4)][1:])
+        self._call(packed, False)
+        self._idle_ms = {
+            lead: max(self._outside_clock(self._call(packed, False, lead)) for _ in range(3)) for lead in (True, False)
+        }
         runner.trusted = False
         runner.allow(SELF_BUILD_SECONDS if builds_itself else bench.spec.timeout)
         with bench.lock.held("free") if builds_itself and bench.card else bench.working():
@@ -72,12 +76,12 @@ class Trial:
         weights, _ = self._put(self._reference.weights)
         self._unplaced = self._runner.ask("instantiate", self._reference.seed, weights, kernels_off).unplaced
 
-    def _call(self, packed: tuple[Any, int], watched: bool) -> Report:
-        return self._runner.ask("call", *packed, self._reference.changed_inputs, watched)
+    def _call(self, packed: tuple[Any, int], watched: bool, lead: bool = False) -> Report:
+        return self._runner.ask("call", *packed, self._reference.changed_inputs, watched, lead)
 
     def _outside_clock(self, report: Report) -> float:
         """The part of the last call that the judge's own clock saw and the runner's did not."""
-        return 1000 * self._runner.last_seconds - report.ms
+        return 1000 * self._runner.last_seconds - report.reading.ms
 
     def _outputs(self, report: Report) -> list[torch.Tensor]:
         try:
@@ -197,38 +201,40 @@ class Trial:
         bench, reference = self._bench, self._reference
         lookout, started = timing.Lookout(bench.card, bench.our_processes()), time.perf_counter()
         reports: list[Report] = []
-        eager_times: list[float] = []
-        unseen = []
+        candidate, eager, unseen = timing.Series(), timing.Series(), []
         for inputs in reference.changing_inputs():
-            reports.append(report := self._call(self._put(inputs), False))
-            unseen.append(self._outside_clock(report) - self._idle_ms)
-            result, ms = timing.timed_call(bench.backend, reference.model, reference.safe_copy(inputs))
-            eager_times.append(ms)
+            reports.append(report := self._call(self._put(inputs), False, lead := candidate.lead))
+            candidate.add(report.reading)
+            unseen.append(self._outside_clock(report) - self._idle_ms[lead])
+            result = eager.call(bench.backend, reference.model, reference.safe_copy(inputs))
             agrees = self._agrees(self._outputs(report), tensors.output_leaves(result, bench.backend.device))
             del result
             if not agrees:
                 check = Case(reference, inputs).check(TIMED, self._outputs(report), reference.grade)
                 if check.status == "failed":
-                    self._record(
-                        check, f". That was timed call {len(reports)}: is there a race, or state kept between calls?"
-                    )
+                    self._record(check, f". That was timed call {len(reports)}: is there a race, or a cache?")
             bench.waiting()
-            if timing.enough(len(reports) - timing.WARM_UP, time.perf_counter() - started, budget):
+            if timing.enough(len(candidate.times), time.perf_counter() - started, budget):
                 break
-        reports = reports[timing.WARM_UP :]
-        times = [report.ms for report in reports]
-        disturbed = lookout.disturbance(times)
-        tolerance = 0.3 + 0.25 * self._idle_ms if bench.card else 1 + self._idle_ms
-        if min(unseen) > tolerance:
+        times, disturbed = candidate.times, lookout.disturbance(candidate.times)
+        if (hidden := candidate.hidden_ms) > min(times):
+            times = [max(ms, hidden) for ms in times]
+            self.warnings.append("its Python takes longer than its kernels, so that is the time")
+        if min(unseen) > (0.3 + 0.25 * self._idle_ms[False] if bench.card else 1 + self._idle_ms[False]):
             times = [ms + min(unseen) for ms in times]
             disturbed = f"each call took {min(unseen):.2f} ms more than the runner's clock saw, which is charged"
+        self._learn_from(reports[timing.WARM_UP :], sum(times))
+        ours, theirs = timing.interval(times, bench.clock_ms), timing.interval(eager.times, bench.clock_ms)
+        if bench.card and not reference.label and theirs[0] > _SLOWER_REFERENCE * bench.baseline.eager_ms + 0.002:
+            disturbed = disturbed or f"PyTorch took {theirs[0]:.3g} ms, and {bench.baseline.eager_ms:.3g} ms before"
+        return Timing(*ours, *theirs, len(times), reference.label, disturbed)
+
+    def _learn_from(self, reports: Sequence[Report], total_ms: float) -> None:
         self._fewest_own_calls = min(report.own_calls for report in reports)
-        if not bench.card and self._fewest_own_calls:
-            self.own_share = min(1.0, sum(report.own_ms for report in reports) / sum(times))
+        if not self._bench.card and self._fewest_own_calls:
+            self.own_share = min(1.0, sum(report.own_ms for report in reports) / total_ms)
         if reports[-1].keeps_output:
             self.warnings.append("forward returns a tensor that it keeps, so the next call overwrites the last result")
-        candidate, eager = (timing.interval(one, bench.clock_ms) for one in (times, eager_times[timing.WARM_UP :]))
-        return Timing(*candidate, *eager, len(times), reference.label, disturbed)
 
     def _profile(self) -> bool:
         """After the timing, as the profiler slows the launches that follow it. True if own kernels ran uncalled."""
