@@ -38,7 +38,7 @@ def _new(name: str, holder: object) -> str | None:
 
 
 def _branch(session: Session, name: str | None) -> str | None:
-    return f"there is no branch {name!r}" if name is not None and name not in session.branches else None
+    return f"there is no branch {name!r}" if name and name not in session.branches else None
 
 
 def _round(number: int) -> str | None:

@@ -6,7 +6,7 @@ import pytest
 
 from kerneltui.records import events as ev
 from kerneltui.records.errors import InputError
-from kerneltui.store import lock, mounts
+from kerneltui.store import catalog, lock, mounts
 from kerneltui.store.file import SessionFile
 from kerneltui.store.lock import engine_alive, engine_lock, lock_path
 from tests.store.kit import load
@@ -94,3 +94,13 @@ async def test_without_shared_locks_only_the_engines_host_opens_the_file(path, m
             await load(path, writable=False)
         lock_path(path).unlink()
     await load(path)
+
+
+def test_renaming_and_deleting_take_what_a_killed_engine_left(path):
+    for left in (lock_path(path), path.with_name("tiny.ktui-journal")):
+        left.touch()
+    renamed = catalog.rename(path, "other")
+    assert sorted(one.name for one in path.parent.iterdir()) == ["other.ktui", "other.ktui-journal"]
+    lock_path(renamed).touch()
+    catalog.delete(renamed)
+    assert not list(path.parent.iterdir())
