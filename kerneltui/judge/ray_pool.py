@@ -29,7 +29,9 @@ _connecting = threading.Lock()  # sessions in one process share the connection
 class RayPool(Pool):
     def __init__(self, spec: JudgeSpec, address: str, note: Callable[[str], None]) -> None:
         if not importlib.util.find_spec("ray"):
-            raise InputError("--ray needs Ray, here and on every node: pip install 'kerneltui[ray]'")
+            raise InputError(
+                "--ray needs Ray, here and on every node. Install kerneltui's extra `ray`, or: pip install ray"
+            )
         super().__init__([], note, spec.device_name)
         self._spec, self._address = spec, address
         self._all: list[RayJudge] = []

@@ -4,6 +4,7 @@ import asyncio
 import os
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -99,3 +100,22 @@ def test_a_tool_such_as_a_profiler_does_not_outlive_a_killed_engine(tmp_path):
         finally:
             engine.kill()
     wait_for(lambda: all(map(ended, family)), 20)
+
+
+@pytest.mark.skipif(os.getuid() != 0, reason="only root can act as two users")
+def test_two_users_never_time_on_one_device_at_once():
+    def user(number):
+        script = f"import os, sys, kerneltui.judge.locks as locks\nos.setuid({number}), os.umask(0o77)\n"
+        script += "with locks.DeviceLock('GPU-0', lambda: print('waits', flush=True)).held('alone'):\n"
+        script += "    print('times', flush=True), sys.stdin.read()"
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        return subprocess.Popen([sys.executable, "-c", script], env=os.environ | {"KERNELTUI_LOCKS": shared}, **pipes)
+
+    with tempfile.TemporaryDirectory(dir="/tmp") as shared:
+        Path(shared).chmod(0o1777)
+        with user(60001) as first:
+            assert first.stdout.readline() == "times\n"
+            with user(60002) as second:
+                said = second.stdout.readline()
+                first.kill()
+                assert said == "waits\n" and "times\n" in second.stdout

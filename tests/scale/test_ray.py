@@ -1,6 +1,7 @@
 """A search on a real Ray cluster of two nodes, on loopback."""
 
 import asyncio
+import secrets
 import shutil
 import subprocess
 import sys
@@ -32,6 +33,7 @@ def nodes(monkeypatch):
     folder = tempfile.mkdtemp(prefix="ray")  # Ray's sockets need a short path
     for name, value in (cluster.ENVIRONMENT | {"RAY_TMPDIR": folder, "TORCH_COMPILE_DISABLE": "1"}).items():
         monkeypatch.setenv(name, value)
+    monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(32))
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen([sys.executable, cluster.__file__, folder], **pipes) as process:
         yield process
