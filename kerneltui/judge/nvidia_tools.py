@@ -24,6 +24,7 @@ SANITIZER_SECONDS = 20.0
 COUNTER_SECONDS = 30.0
 _LONGEST_WAIT_SECONDS = 1800.0
 READY = "ready"  # a file that the process makes, and waits to see removed before it touches the GPU
+WARM_UP = "--warm-up"
 FINISHED = "kerneltui: the forward call finished"
 _TIME = "gpu__time_duration.sum"
 _STALL = "smsp__average_warps_issue_stalled_{}_per_issue_active.ratio"
@@ -77,7 +78,7 @@ async def counters(spec: JudgeSpec, card: Card, build: Build) -> dict[str, str]:
         return {}
     options = ["--csv", "--profile-from-start", "off", "--clock-control", "none", "--launch-count", "8"]
     options += ["--metrics", ",".join([_TIME, *_METRICS]), "--print-units", "base"]
-    return read_counters((await _run_under([str(tool), *options], spec, card, build, COUNTER_SECONDS))[1])
+    return read_counters((await _run_under([str(tool), *options], spec, card, build, COUNTER_SECONDS, WARM_UP))[1])
 
 
 def read_counters(log: str) -> dict[str, str]:
@@ -95,7 +96,7 @@ def read_counters(log: str) -> dict[str, str]:
 
 
 async def _run_under(
-    tool: Sequence[str], spec: JudgeSpec, card: Card, build: Build, seconds: float
+    tool: Sequence[str], spec: JudgeSpec, card: Card, build: Build, seconds: float, *arguments: str
 ) -> tuple[int | None, str]:
     with tempfile.TemporaryDirectory(prefix="kerneltui-tool-", ignore_cleanup_errors=True) as name:
         folder = Path(name)
@@ -104,7 +105,7 @@ async def _run_under(
         (folder / "spec.json").write_bytes(msgspec.json.encode(spec))
         # Without the caching allocator each tensor is an allocation of its own, whose ends the sanitizer knows.
         environment = worker_environment(folder, card) | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
-        command = [*tool, sys.executable, "-P", "-m", "kerneltui.judge.worker.once"]
+        command = [*tool, sys.executable, "-P", "-m", "kerneltui.judge.worker.once", *arguments]
         running = asyncio.create_task(run_tool(command, folder, environment, _LONGEST_WAIT_SECONDS))
         try:
             while not running.done() and not (folder / READY).exists():  # importing torch needs no lock

@@ -35,7 +35,7 @@ def diagnose(baseline: Baseline, branch: Branch) -> list[str]:
         said.append(f"Its error is {verdict.error:.1e}, which is {verdict.grade} grade; {baseline.grade} is demanded.")
     said += [f"At {other.shape} it takes {other.time_ms:.4g} ms." for other in verdict.also]
     said += [f"Warning: {clip(warning, 300)}" for warning in verdict.warnings[:3]]
-    if branch.counters:
+    if branch.counters and not branch.counters.get("kernel", "").startswith("at::"):  # PyTorch's teach nothing
         metrics = "; ".join(f"{name} {value}" for name, value in branch.counters.items())
         said.append(f"Nsight Compute, for the slowest kernel: {metrics}.")
     return said

@@ -51,6 +51,14 @@ def test_a_new_best_is_sanitized_and_profiled(court):
     assert verdict.outcome == "wrong" and "sanitizer: Invalid __global__ read" in verdict.reason
 
 
+def test_counters_are_not_those_of_a_first_call_that_repacks(court):
+    repack = "self.packed = getattr(self, 'packed', 0) or torch.ones(1 << 27, device='cuda').sum().item()\n"
+    counters = court.run(court.pool.counters(court.build(model(repack + CALL), court.rows(XY, SOFTMAX))))
+    if not counters:
+        pytest.skip("ncu is absent or not allowed")
+    assert counters["kernel"] == "each_row" and float(counters["achieved occupancy, %"]) > 0
+
+
 TRITON = """
 import torch, triton, triton.language as tl
 

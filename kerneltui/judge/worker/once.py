@@ -1,5 +1,6 @@
 """One forward call of the candidate in the present folder, for compute-sanitizer and Nsight Compute to watch."""
 
+import sys
 import time
 from pathlib import Path
 
@@ -8,8 +9,9 @@ import torch
 
 from kerneltui.judge import sandbox
 from kerneltui.judge.interface import JudgeSpec
-from kerneltui.judge.nvidia_tools import FINISHED, READY
+from kerneltui.judge.nvidia_tools import FINISHED, READY, WARM_UP
 from kerneltui.judge.worker import loading
+from kerneltui.judge.worker.tensors import map_tensors
 from kerneltui.judge.worker.weights import give_weights, weights_of
 
 
@@ -27,6 +29,8 @@ def main() -> None:
     model = loading.build_model(loading.run_candidate(folder / "candidate").ModelNew, problem, 0, device)
     give_weights(model, weights_of(loading.build_model(problem.Model, problem, 0, device)))
     inputs = loading.draw_inputs(problem, device)
+    if WARM_UP in sys.argv:  # the first call may repack weights
+        model(*map_tensors(torch.clone, inputs))
     with torch.cuda.profiler.profile():
         model(*inputs)
         torch.cuda.synchronize()
