@@ -68,8 +68,10 @@ class BaseApp(App[str]):
         """A slow link delivers keys in bursts. Each must meet the screen as the one before left it:
         otherwise the letters of a hint would run as commands while its box opens."""
         while True:
-            await super().on_event(await self.typed.get())
-            for _ in range(2):  # the key rises to the app, then what its action posted does
+            await super().on_event(event := await self.typed.get())
+            for _ in range(
+                2 if event.is_forwarded else 1
+            ):  # the key rises to the app, then what its action posted does
                 for node in (self.focused or self.screen).ancestors_with_self:
                     await _drained(node)
             self.typed.task_done()

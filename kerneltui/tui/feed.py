@@ -19,7 +19,7 @@ from kerneltui.store.file import SessionFile
 
 HISTORY = 200  # readings kept of each device: one for each column of the widest pane
 DEVICES = 16
-TEXTS = 16
+TEXTS = 32
 PRESENCE_SECONDS = 2.0
 
 

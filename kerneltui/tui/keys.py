@@ -85,8 +85,8 @@ _TOGETHER = ((MOVE, LOOK, STEER, REVIEW, ALWAYS), (MOVE, HOME, ALWAYS), (FORM,))
 COMMANDS = {key.action for key in (*LOOK, *STEER, *REVIEW, *HOME, *ALWAYS)} - {"command_palette"}
 
 
-def bindings(*keys: Key) -> list[BindingType]:
-    return [Binding(key.keys, key.action, key.help, show=False, id=key.action) for key in keys]
+def bindings(*keys: Key, priority: bool = False) -> list[BindingType]:
+    return [Binding(key.keys, key.action, key.help, show=False, priority=priority, id=key.action) for key in keys]
 
 
 def _names(action: str, keys: str) -> list[str]:

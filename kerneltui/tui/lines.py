@@ -31,7 +31,8 @@ def plain(line: Line) -> str:
 
 
 def measure(line: Line) -> int:
-    return cell_len(clean(plain(line)))
+    text = plain(line)
+    return len(text) if text.isascii() else cell_len(clean(text))
 
 
 def toned(line: Line, tone: str) -> Line:
@@ -64,7 +65,8 @@ def clip(line: Line, width: int) -> Line:
 
 def fit(line: Line, width: int) -> Line:
     """Exactly `width` cells."""
-    return spread(line, [], width)
+    spare = width - measure(line)
+    return [*line, (" " * spare, "")] if spare >= 0 else spread(line, [], width)
 
 
 def spread(left: Line, right: Line, width: int, fill: Span = (" ", "")) -> Line:

@@ -1,12 +1,14 @@
 """From the names of tones to the colours of the current theme."""
 
+from functools import lru_cache
+
 from rich.segment import Segment
 from rich.style import Style
 from textual.color import Color
 from textual.strip import Strip
 from textual.theme import Theme
 
-from kerneltui.tui.lines import Line, clean
+from kerneltui.tui.lines import Line, Span, clean, measure
 
 # The background and the greys are on the 256-colour ramp, so the theme looks the same there.
 THEME = Theme(
@@ -27,6 +29,7 @@ THEME = Theme(
 class Palette:
     def __init__(self, theme: Theme, colourless: bool) -> None:
         self._styles: dict[str, Style] = {}
+        self._strip = lru_cache(512)(self._strip_of)  # a line that only scrolls keeps its escape codes
         colours = {
             "best": theme.accent, "good": theme.success, "bad": theme.error, "warn": theme.warning,
             "info": theme.primary, "operator": theme.secondary,
@@ -72,4 +75,13 @@ class Palette:
 
     def strip(self, line: Line) -> Strip:
         """The one way from a line to the terminal."""
-        return Strip([Segment(clean(text), self.style(tones)) for text, tones in line if text])
+        return self._strip(tuple(line))
+
+    def _strip_of(self, line: tuple[Span, ...]) -> Strip:
+        merged: Line = []
+        for text, tones in line:
+            if merged and merged[-1][1] == tones:
+                merged[-1] = merged[-1][0] + text, tones
+            elif text:
+                merged.append((text, tones))
+        return Strip([Segment(clean(text), self.style(tones)) for text, tones in merged], measure(merged))

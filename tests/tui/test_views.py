@@ -1,4 +1,5 @@
 import random
+from functools import partial
 import re
 import subprocess
 from pathlib import Path
@@ -10,7 +11,7 @@ from kerneltui.records.fold import apply, fold
 from kerneltui.records.hardware import Sample
 from kerneltui.store.file import SessionFile
 from kerneltui.tui import keys, lines
-from kerneltui.tui.views import chart, devices, documents, figures, layout
+from kerneltui.tui.views import chart, devices, documents, figures, layout, nodes
 from kerneltui.tui.views.outline import ROOT, Outline
 from kerneltui.tui.views.syntax import Code
 from kerneltui.tui.widgets.picker import split_names
@@ -104,15 +105,26 @@ async def test_a_line_of_thirteen_rounds_stays_shallow_and_grows_by_patches(tmp_
         first, *entries = await file.entries()
     outline = Outline(session := fold([first]))
     outline.folded = {"i4"}
-    for entry in entries:
-        apply(session, entry)
-        outline.catch_up()
-        outline.patch(levels=4)
-        whole = Outline(session)
-        whole.folded = outline.folded
-        whole.catch_up()
-        whole.arrange(levels=4)
-        assert list(drawn(outline).items()) == list(drawn(whole).items())
+    keeps = {outline: None} | {
+        Outline(session): partial(nodes.matches, session, words=[], verdict=verdict)
+        for verdict in ("pending", "correct", "failed")
+    }
+    for patched, keep in keeps.items():
+        patched.arrange(4, keep)
+    dice = random.Random(0)
+    while entries:
+        size = dice.choice((1, 1, 2, 9, 40))
+        batch, entries = entries[:size], entries[size:]
+        for entry in batch:
+            apply(session, entry)
+        for patched, keep in keeps.items():
+            patched.catch_up(getattr(entry.event, "id", "") for entry in batch)
+            patched.patch()
+            whole = Outline(session)
+            whole.folded = patched.folded
+            whole.catch_up()
+            whole.arrange(4, keep)
+            assert list(drawn(patched).items()) == list(drawn(whole).items())
     outline.folded = set()
     outline.arrange(levels=4)
     assert sorted(outline.rows) == sorted([ROOT, *session.ideas, *session.branches])

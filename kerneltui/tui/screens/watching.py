@@ -25,6 +25,7 @@ POLL_SECONDS = 0.25
 
 class WatchingScreen(Screen[None]):
     AUTO_FOCUS = "#tree"
+    BLANK = True  # its widgets cover it
     BINDINGS = [*keys.bindings(*keys.LOOK), *(Binding(str(n + 1), f"pane({n})", show=False) for n in range(6))]
 
     def __init__(self, feed: Feed) -> None:
@@ -172,6 +173,7 @@ class WatchingScreen(Screen[None]):
             raise InputError(f"{branch.id} has no source to diff against")
         tree.mark = source.mark = None if tree.mark == branch.id else branch.id
         app_of(self).say(f"Diffs are against {tree.mark or 'the parent'}.")
+        tree.forget_rows()
         tree.redraw()
         source.show()
 

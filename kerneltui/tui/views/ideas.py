@@ -8,14 +8,12 @@ from kerneltui.tui.views import figures, nodes
 ROUND, HINT, PROMOTION = "round:", "hint:", "promotion:"
 
 
-def rows(session: Session) -> list[str]:
+def rows(session: Session, by_round: dict[int, list[str]]) -> list[str]:
     keys = [f"{HINT}{number}" for number in (*session.hints, *session.rules)]
     keys += [f"{PROMOTION}{branch}" for branch in session.promotions]
-    rounds: dict[int, list[str]] = {round_.number: [] for round_ in session.rounds}
-    for idea in session.ideas.values():
-        rounds.setdefault(idea.round, []).append(idea.id)
-    for number in sorted(rounds, reverse=True):
-        keys += [f"{ROUND}{number}", *rounds[number]]
+    for number in sorted({*range(len(session.rounds)), *by_round}, reverse=True):
+        keys.append(f"{ROUND}{number}")
+        keys += by_round.get(number, ())
     return keys
 
 

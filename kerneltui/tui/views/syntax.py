@@ -1,40 +1,38 @@
-"""Pygments highlighting that lexes only the part of a file that is on screen."""
+"""Highlighting that lexes only the part of a file that is on screen."""
 
 import re
 from bisect import bisect_right
 from collections.abc import Iterator
 from functools import cache
 
-from pygments.lexer import Lexer
-from pygments.token import Comment, Keyword, Name, Number, Operator, String, _TokenType
-
-from kerneltui.tui.lines import Line
-from kerneltui.tui.views.cuda_lexer import CudaLexer
+from kerneltui.tui.lines import Line, Span
+from kerneltui.tui.views import cuda_lexer
 
 LEXERS = {"cuda": "cuda", "cu": "cuda", "cpp": "cuda", "c++": "cuda", "python": "python", "py": "python"}
 LEXERS |= {"json": "json", "ptx": "ptx", "asm": "gas"}
-TONES = {
-    Comment.Preproc: "warn", Comment: "muted", Keyword.Type: "good", Keyword: "operator",
-    Operator.Word: "operator", String: "best", Number: "warn", Name.Function: "info bold", Name.Class: "info bold",
-    Name.Builtin: "info", Name.Decorator: "warn", Name.Tag: "info", Name.Label: "info",
+TONES = {  # of Pygments' tokens
+    "Comment.Preproc": "warn", "Comment": "muted", "Keyword.Type": "good", "Keyword": "operator",
+    "Operator.Word": "operator", "Literal.String": "best", "Literal.Number": "warn", "Name.Function": "info bold",
+    "Name.Class": "info bold", "Name.Builtin": "info", "Name.Decorator": "warn", "Name.Tag": "info",
+    "Name.Label": "info",
 }  # fmt: skip
 _LONG_TOKENS = re.compile(r'/\*.*?\*/|""".*?"""|\\\n', re.DOTALL)
 CHUNK = 24
 LONGEST = 500  # the lexers' patterns take quadratic time on a very long line
 
 
-@cache
-def _lexer(language: str) -> Lexer:
+def _spans(text: str, language: str) -> Iterator[Span]:
     if LEXERS[language] == "cuda":
-        return CudaLexer()
+        return cuda_lexer.lex(text)
     from pygments.lexers import get_lexer_by_name
 
-    return get_lexer_by_name(LEXERS[language])
+    tokens = get_lexer_by_name(LEXERS[language]).get_tokens_unprocessed(text)
+    return ((value, _tone(token)) for _, token, value in tokens)
 
 
 @cache
-def _tone(token: _TokenType | None) -> str:
-    return "" if token is None else TONES.get(token) or _tone(token.parent)
+def _tone(token: tuple[str, ...]) -> str:
+    return TONES.get(".".join(token)) or _tone(token[:-1]) if token else ""
 
 
 class Code:
@@ -68,10 +66,10 @@ class Code:
     def _lex(self, lines: list[str]) -> list[Line]:
         text = "".join(f"{line if len(line) <= LONGEST else ''}\n" for line in lines)
         lexed: list[Line] = [[]]
-        for _, token, value in _lexer(self._language).get_tokens_unprocessed(text):
-            tone = _tone(token)
+        for value, tone in _spans(text, self._language):
             first, *rest = value.split("\n")
             line = lexed[-1]
             line.append((line.pop()[0] + first if line and line[-1][1] == tone else first, tone))
-            lexed += [[(part, tone)] for part in rest]
+            for part in rest:
+                lexed.append([(part, tone)])
         return lexed

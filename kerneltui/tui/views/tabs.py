@@ -39,9 +39,9 @@ def request_of(session: Session, node: Idea | Branch) -> Request | None:
         return session.requests.get(node.request or "")
     if node.origin != "model":
         return None
-    wanted = ("ideas", node.round, node.parent, node.model)
-    for request in reversed(session.requests.values()):
-        if (request.asked.task, request.asked.round, request.asked.branch, request.asked.model) == wanted:
+    asked = session.rounds[node.round].requests if node.round < len(session.rounds) else []
+    for request in map(session.requests.__getitem__, reversed(asked)):
+        if request.asked.task == "ideas" and (request.asked.branch, request.asked.model) == (node.parent, node.model):
             return request
     return None
 

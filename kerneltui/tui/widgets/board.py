@@ -16,6 +16,8 @@ from kerneltui.tui.widgets.tree import TreePane
 
 
 class Board(Widget):
+    BLANK = True  # its panes cover it
+
     def __init__(self, feed: Feed) -> None:
         super().__init__()
         self.feed = feed
@@ -41,21 +43,21 @@ class Board(Widget):
 
     def update(self, entries: list[Entry] | None = None) -> None:
         """Follow these events; with none, draw everything again."""
-        self.search.update(self.feed.session)
+        changed = _touched(entries)
+        self.search.update(self.feed.session, changed)
         self.ideas.take(self.feed.session)
-        self._follow_cursor()
-        self._chart = chart.of(self.feed.session, self._chart.best[: self._untouched_rounds(entries)])
+        self._load_source()
+        self._draw_followers()
+        self._chart = chart.of(self.feed.session, self._chart.best[: self._untouched_rounds(changed)])
         self.chart.redraw()
         if entries is None:
             self.update_devices()
 
-    def _untouched_rounds(self, entries: list[Entry] | None) -> int:
-        events = [entry.event for entry in entries or ()]
-        if entries is None or any(isinstance(event, ev.Command) for event in events):
+    def _untouched_rounds(self, changed: set[str] | None) -> int:
+        if changed is None:
             return 0
-        branches = self.feed.session.branches
-        judged = [branches[event.id].round for event in events if isinstance(event, ev.BranchJudged)]
-        return min([max(0, len(self._chart.best) - 1), *judged])
+        nodes = filter(None, map(self.feed.session.node, changed))
+        return min([max(0, len(self._chart.best) - 1), *(node.round for node in nodes)])
 
     def update_devices(self) -> None:
         readings = self.feed.readings
@@ -67,7 +69,7 @@ class Board(Widget):
         self.arrange_panes()
         self.devices.redraw()
 
-    def _follow_cursor(self) -> None:
+    def _load_source(self) -> None:
         session, node = self.feed.session, self.node
         if isinstance(node, Branch):
             request = session.requests.get(node.request or "")
@@ -76,8 +78,11 @@ class Board(Widget):
             state = (node.title, node.rationale) if node else (len(session.notes), session.reason, session.baseline)
         if (shown := (id(session), self.search.node_id, state)) != self._shown:
             self._shown = shown
-            self.source.neighbours = self.search.keys[max(0, self.search.cursor - 2) : self.search.cursor + 3]
+            self.source.neighbours = self.search.keys[max(0, self.search.cursor - 3) : self.search.cursor + 4]
             self.source.show(self.search.node_id)
+
+    def _draw_followers(self) -> None:
+        node = self.node
         self.ideas.current = node.idea if isinstance(node, Branch) else node.id if node else None
         self.ideas.redraw()
         self.checks.redraw()
@@ -108,12 +113,23 @@ class Board(Widget):
         if isinstance(pane := self.screen.focused, Pane) and pane is not self.active:
             self.activate(pane)
 
-    def on_list_pane_moved(self, message: ListPane.Moved) -> None:
+    async def on_list_pane_moved(self, message: ListPane.Moved) -> None:
+        message.stop()
         if message.pane is self.search:
             self.checks.top = 0
-            self._follow_cursor()
+            self._load_source()
+            await self.source.settled()
+            self.search.redraw()
+            self._draw_followers()
         elif self.feed.session.node(node := (message.pane.key or "").removeprefix(ideas.PROMOTION)):
             self.search.reveal(node)
 
     def on_list_pane_chosen(self, message: ListPane.Chosen) -> None:
         self.activate(self.source if message.pane is self.search else self.search)
+
+
+def _touched(entries: list[Entry] | None) -> set[str] | None:
+    """The nodes that the events change. None when that may be any of them, as after a prune."""
+    if entries is None or any(isinstance(entry.event, ev.Command) for entry in entries):
+        return None
+    return {node for entry in entries for field in ("id", "branch") if (node := getattr(entry.event, field, None))}

@@ -11,7 +11,7 @@ from kerneltui.tui.widgets.surface import Surface
 
 
 class Pane(Surface, can_focus=True):
-    BINDINGS = keys.bindings(*keys.MOVE)
+    BINDINGS = keys.bindings(*keys.MOVE, priority=True)  # or each would first rise through every widget
 
     def __init__(self, title: str, id: str | None = None, number: int | None = None) -> None:
         super().__init__(id)
@@ -157,6 +157,7 @@ class ListPane(Pane):
         self.keys: list[str] = []
         self.cursor = 0
         self._room = 0
+        self._remembered: dict[tuple[str, int], Line] = {}
 
     @property
     def key(self) -> str | None:
@@ -180,6 +181,15 @@ class ListPane(Pane):
             self._follow(height)
         return len(self.keys)
 
+    def remembered_row(self, index: int, width: int, make: Callable[[int, int], Line]) -> Line:
+        """Moving the cursor changes no row, so a pane may keep them until it calls `forget_rows`."""
+        if (key := (self.keys[index], width)) not in self._remembered:
+            self._remembered[key] = make(index, width)
+        return self._remembered[key]
+
+    def forget_rows(self) -> None:
+        self._remembered.clear()
+
     def row_tone(self, index: int) -> str:
         return "" if index != self.cursor else "cursor" if self.has_focus else "resting"
 
@@ -189,9 +199,14 @@ class ListPane(Pane):
     def go_to(self, index: int) -> None:
         before, self.cursor = self.cursor, max(0, min(index, len(self.keys) - 1))
         self._follow(self.page)
-        self.redraw()
-        if self.cursor != before:
+        if self.cursor == before:
+            self.redraw()
+        else:
+            self.show_move()
             self.post_message(self.Moved(self))
+
+    def show_move(self) -> None:
+        self.redraw()
 
     def _follow(self, height: int) -> None:
         margin = min(2, (height - 1) // 2)

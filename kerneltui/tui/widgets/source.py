@@ -26,7 +26,7 @@ class SourcePane(Pane):
         self.faults: list[Fault] = []
         self.wanted = "kernel"  # the operator's choice of tab, which a node may not offer
         self.mark: str | None = None
-        self.neighbours: list[str] = []  # read ahead, so that the next key press paints in one frame
+        self.neighbours: list[str] = []  # read ahead, so that the next key press does not wait for the file
         self.query_text = ""
         self.match: int | None = None
         self._selected: str | None = None
@@ -34,13 +34,22 @@ class SourcePane(Pane):
         self._left = 0
         self._width = 0
         self._matches: list[int] = []
+        self._loaded = asyncio.Event()
+        self._loaded.set()
 
     def show(self, node_id: str | None = None, tab: str | None = None) -> None:
         """Load a node or a tab, or load the same again."""
         self._selected = self._selected if node_id is None else node_id
         self.wanted = tab or self.wanted
         if self._selected is not None and self._width:
+            self._loaded.clear()
             self.run_worker(self._load_and_read_ahead, group="source", exclusive=True)  # type: ignore[arg-type]
+
+    async def settled(self) -> None:
+        """Wait for what `show` loads, but not so long that a slow file would hold the cursor back."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(0.02):
+                await self._loaded.wait()
 
     async def _load(self) -> None:
         session, node_id = self.feed.session, self._selected or ""
@@ -62,6 +71,7 @@ class SourcePane(Pane):
             self.top = len(document.rows)
         self.node_id, self.tab, self.document, self.faults = node_id, tab, document, faults
         self._find()
+        self._loaded.set()
         self.redraw()
 
     async def _load_and_read_ahead(self) -> None:
@@ -69,7 +79,9 @@ class SourcePane(Pane):
         await asyncio.sleep(0.03)  # after the paint
         with suppress(*FAILURES):
             for near in map(self.feed.session.branches.get, self.neighbours):
-                await self.feed.text(near.source.kernel if near and near.source else "")
+                if near and near.source:
+                    await self.feed.text(near.source.kernel)
+                    await tabs.faults_of(self.feed, near)
 
     def turn(self, step: int) -> None:
         names = list(tabs.tabs_of(self.feed.session, self._selected or ""))
@@ -127,7 +139,7 @@ class SourcePane(Pane):
             line = highlight(line, self._pattern, "match")
         if fault := self._fault_at(index):
             line, gutter = [*line, (f"  ◀ {fault.message}", "bad bold")], (row.gutter[:-1] + "▶", "bad bold")
-        return fit([gutter, *_drop(line, self._left)], width)
+        return fit([gutter, *(_drop(line, self._left) if self._left else line)], width)
 
     def row_tone(self, index: int) -> str:
         if (tone := self.document.rows[index].tone) in ("added", "removed"):
@@ -135,20 +147,23 @@ class SourcePane(Pane):
         return "removed" if self._fault_at(index) else "resting" if index == self.match else ""
 
     def _fault_at(self, index: int) -> Fault | None:
-        return next((fault for fault in self.faults if (fault.tab, fault.number) == (self.tab, index + 1)), None)
+        for fault in self.faults:
+            if (fault.tab, fault.number) == (self.tab, index + 1):
+                return fault
+        return None
 
     def heading(self) -> Line:
         title = [(self.node_id or "Source", "best bold" if self.has_focus else "bold"), (" ─ ", "faint")]
-        labels = self._labels()
-        more = [(" …", "muted")] if len(labels) < len(tabs.tabs_of(self.feed.session, self.node_id)) else []
+        labels = self._labels(offered := tabs.tabs_of(self.feed.session, self.node_id))
+        more = [(" …", "muted")] if len(labels) < len(offered) else []
         return title + join(([(label, self._tab_tone(name))] for name, label in labels.items()), "  ") + more
 
     def _tab_tone(self, name: str) -> str:
         return "info bold underline" if name == self.tab else "muted"
 
-    def _labels(self) -> dict[str, str]:
+    def _labels(self, offered: dict[str, str]) -> dict[str, str]:
         """The tabs that fit in the frame, the open one always among them."""
-        labels = tabs.tabs_of(self.feed.session, self.node_id)
+        labels = dict(offered)
         room = self.size.width - len(self.node_id or "Source") - 13
         while len(labels) > 1 and cell_len("  ".join(labels.values())) > room:
             names = list(labels)
@@ -176,7 +191,8 @@ class SourcePane(Pane):
 
     def on_click(self, event: events.Click) -> None:
         x = measure(self.heading()[:2]) + 5
-        for name, label in self._labels().items() if event.y == 0 else ():
+        labels = self._labels(tabs.tabs_of(self.feed.session, self.node_id))
+        for name, label in labels.items() if event.y == 0 else ():
             if x <= event.x < x + len(label):
                 self.show(tab=name)
             x += len(label) + 2

@@ -1,6 +1,7 @@
 """The search tree."""
 
 import re
+from collections.abc import Iterable
 from functools import partial
 
 from kerneltui.records.session import Branch, Session
@@ -30,19 +31,23 @@ class TreePane(ListPane):
     def filtered(self) -> bool:
         return bool(self.words or self.verdict)
 
-    def update(self, session: Session) -> None:
+    def update(self, session: Session, changed: Iterable[str] | None) -> None:
+        """`changed` is the nodes that events have touched; None if any may have changed."""
         if session is not self.outline.session:
             line = self.outline.path(self.node_id)
             self.outline, folded = Outline(session), self.outline.folded
             self.outline.folded = folded
             self.outline.catch_up()
             self._arrange(line)
-        elif self.filtered:
+        elif self.filtered and changed is None:
             self.outline.catch_up()
             self._arrange()
-        elif self._levels and self.outline.catch_up():
-            self.outline.patch(self._levels)
-            self.set_keys(self.outline.rows)
+        elif self._levels:
+            self.outline.catch_up(changed or ())
+            self.outline.patch()
+            self.forget_rows()
+            if self.outline.rows is not self.keys:
+                self.set_keys(self.outline.rows, self.outline.path(self.node_id))
         self.redraw()
 
     def filter(self, words: str, verdict: str) -> None:
@@ -70,6 +75,7 @@ class TreePane(ListPane):
         self.outline.arrange(self._levels, keep if self.filtered else None)
         self.set_keys(self.outline.rows, line or self.outline.path(self.node_id))
         self._start = None
+        self.forget_rows()
 
     def prepare(self, width: int, height: int) -> int:
         if (levels := max(3, (width - 16) // 4)) != self._levels:
@@ -78,7 +84,13 @@ class TreePane(ListPane):
             self._arrange()
         return super().prepare(width, height)
 
+    def show_move(self) -> None:
+        """The board draws it, in one frame with the panes that follow the cursor."""
+
     def row(self, index: int, width: int) -> Line:
+        return self.remembered_row(index, width, self._row)
+
+    def _row(self, index: int, width: int) -> Line:
         outline, session = self.outline, self.outline.session
         node = session.node(self.keys[index])
         if node is None:
