@@ -8,10 +8,12 @@ import argparse
 import asyncio
 import io
 import os
+import re
 import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,9 +21,11 @@ from PIL import Image
 
 from kerneltui import paths
 from kerneltui.records import events as ev
+from kerneltui.records.session import Session
 from kerneltui.search.settings import Settings
 from kerneltui.store.file import SessionFile
 from kerneltui.tui.app import KernelApp
+from kerneltui.tui.views.nodes import gain_over
 
 ROOT = Path(__file__).parent.parent
 PIXELS_A_CELL = 10
@@ -34,19 +38,41 @@ class Shot:
     size: tuple[int, int] = (140, 40)
     keys: tuple[str, ...] = ()
     midway: bool = False
+    branch: Callable[[Session], str | None] = lambda session: session.best
+    merit: Callable[[Session], float] | None = None  # chooses among the sessions, in place of their order
 
 
+def improvement(session):
+    """The branch that gained most over its parent by changing its code."""
+    changed = [b for b in session.branches.values() if b.kind != "tune" and gain_over(session, b, b.parent)]
+    return max(changed, key=lambda b: gain_over(session, b, b.parent)).id if changed else session.best
+
+
+def steps(session):
+    return len(session.lineage(session.best)) if session.best else 0
+
+
+SEARCHES = ("conv2d", "attention", "matmul_fp32", "layernorm", "mlp_norm", "conv_relu_pool", "matmul_fp16", "softmax")
 SHOTS = [
     Shot("search", ("conv2d", "attention", "softmax"), (160, 45)),
     Shot("bank", ("softmax-bank",)),
     Shot("mid-search", ("matmul_fp32", "conv2d", "softmax"), midway=True),
     Shot("wide", ("layernorm", "softmax"), (200, 60)),
     Shot("small", ("softmax",), (80, 24)),
-    Shot("diff", ("softmax", "conv_relu_pool"), keys=("d",)),
-    Shot("lineage", ("conv2d", "softmax"), (140, 30), ("L",)),
+    Shot("diff", ("mlp_norm", "softmax"), keys=("d",), branch=improvement),
+    Shot("lineage", SEARCHES, (140, 30), ("L",), merit=steps),
     Shot("ledger", ("conv2d", "softmax"), (140, 30), ("A",)),
     Shot("home", (), (140, 30)),
 ]
+
+
+async def choose(shot, recorded):
+    names = [name for name in shot.sessions if name in recorded] or list(recorded)
+    merits = {}
+    for name in names if shot.merit else ():
+        async with await SessionFile.open(recorded[name], writable=False) as file:
+            merits[name] = shot.merit(await file.load())
+    return max(names, key=lambda name: merits.get(name, 0))
 
 
 async def busiest_moment(path):
@@ -69,12 +95,14 @@ async def capture(shot, path):
         await pilot.pause(1)
         if shot.midway:
             await app.screen.travel(await busiest_moment(path))
-            await pilot.press("b")
+        if path and (branch := shot.branch(app.feed.session)):
+            app.screen.board.search.reveal(branch)
+            await pilot.pause(0.3)
         await pilot.press(*shot.keys)
         await pilot.pause(1)
         if path and (source := app.screen_stack[1].board.source).tab == "kernel":  # past the includes
             starts = (n for n, line in enumerate(source.document.text.splitlines()) if "__global__" in line)
-            source.scroll_rows(next(starts, 1) - 1)
+            source.scroll_rows(source.document.index_of(next(starts, 1)))
             await pilot.pause(0.3)
         return app.export_screenshot()
 
@@ -84,6 +112,7 @@ def to_png(svg, columns):
     svg = svg.replace("font-size: 20px;", "font-size: 19.825px;")
     svg = svg.replace("<svg ", '<svg xml:space="preserve" ', 1)
     svg = svg.replace("*&gt;", "*\u200c&gt;")  # Fira Code would join the end of a pointer cast into one glyph
+    svg = re.sub(r"(?<=\d)x(?=[\dA-Fa-f])", "<tspan>x</tspan>", svg)  # and write 0x1F with a multiplication sign
     command = ["rsvg-convert", "--background-color", "#121212", "--width", str(max(960, columns * PIXELS_A_CELL))]
     png = subprocess.run(command, input=svg.encode(), capture_output=True, check=True).stdout
     return Image.open(io.BytesIO(png)).convert("RGB").quantize(256, Image.Quantize.MAXCOVERAGE)
@@ -99,7 +128,7 @@ async def main(out):
         )
     out.mkdir(exist_ok=True)
     for shot in SHOTS:
-        name = next(name for name in (*shot.sessions, *recorded) if name in recorded)
+        name = await choose(shot, recorded)
         picture = to_png(await capture(shot, recorded[name] if shot.sessions else None), shot.size[0])
         picture.save(target := out / f"{shot.name}.png", optimize=True)
         print(f"{target.name}: {name if shot.sessions else 'all sessions'}, {target.stat().st_size // 1000} kB")

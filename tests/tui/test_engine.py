@@ -2,8 +2,11 @@
 
 import itertools
 import json
+import subprocess
+import sys
 
 from kerneltui import paths
+from kerneltui.export.formats import FORMATS
 from kerneltui.records import events as ev
 from kerneltui.store.file import SessionFile
 from tests.endpoint import Endpoint
@@ -25,6 +28,7 @@ def get_inputs():
 def get_init_inputs():
     return []
 """
+USE = "import torch, {package}; x = torch.randn(65536); assert torch.allclose({package}.ModelNew()(x), 2 * x + 1)"
 REPLY = """\
 ```cpp
 extern "C" void scale(const float* x, float* y, int n) {{
@@ -47,7 +51,23 @@ class ModelNew(torch.nn.Module):
 """
 
 
-async def test_a_search_is_started_from_home_steered_at_its_gate_and_forked(tmp_path):
+async def stop_engines():
+    for path in paths.home().glob("*.ktui"):
+        async with await SessionFile.open(path) as file:
+            await file.append(ev.StopRequested())
+            await eventually(lambda file=file: not file.engine_alive())
+
+
+async def export(ui, kind, out):
+    await ui.press("o", *["right"] * list(FORMATS).index(kind))
+    await ui.sees(FORMATS[kind].summary)
+    await ui.fill(out=str(out))
+    await ui.press("ctrl+s")
+    await ui.told(f"Wrote {out}")
+    await ui.loses("Overwrite")
+
+
+async def test_a_search_is_started_from_home_steered_extended_exported_and_forked(tmp_path):
     (problem := tmp_path / "scale.py").write_text(PROBLEM)
     attempts = itertools.count()
 
@@ -60,7 +80,7 @@ async def test_a_search_is_started_from_home_steered_at_its_gate_and_forked(tmp_
             async with cockpit(None) as ui:
                 await ui.press("n")
                 await ui.fill(problem=str(problem), base_url=endpoint.url, models="test-model", target="cpu")
-                await ui.fill(rounds="3", ideas="1", branches="1")
+                await ui.fill(rounds="2", ideas="1", branches="1")
                 await ui.press("ctrl+s")
                 await ui.until(lambda: "any key holds it" in ui.text(), seconds=200)
                 await ui.press("b")
@@ -68,7 +88,15 @@ async def test_a_search_is_started_from_home_steered_at_its_gate_and_forked(tmp_
                 await ui.press("p", "i", *"use [x]", "ctrl+s")
                 await ui.sees("next, on b1")
                 await ui.press("space")
-                await ui.until(lambda: ui.session.finished_rounds == 2, seconds=200)
+                await ui.until(lambda: "+ add a round" in ui.text() and not ui.app.feed.file.engine_alive(), 200)
+                assert (ui.session.state, ui.session.finished_rounds) == ("done", 2)
+                await ui.press("plus")
+                await ui.told("now has 3 rounds")
+                await ui.until(lambda: ui.session.gate or len(ui.session.rounds) == 3, seconds=200)
+                await ui.press("plus", *(["space"] if ui.session.gate else []))
+                await ui.told("now has 4 rounds")
+                await ui.until(lambda: ui.session.finished_rounds == 3, seconds=200)
+                assert all(ui.session.branches[branch].speedup for branch in ui.session.rounds[2].branches)
                 await ui.press("S", "enter")
                 await ui.sees("■ stopped", "space continue", "✎ use [x]")
                 assert ui.session.rounds[1].seeds == ("b1",)
@@ -76,13 +104,18 @@ async def test_a_search_is_started_from_home_steered_at_its_gate_and_forked(tmp_
 
                 source = ui.session.branches["b1"].source
                 await ui.select("b1")
+                for kind, name in {"module": "out", "kernelbench": "entry.py", "report": "page.html"}.items():
+                    await export(ui, kind, tmp_path / name)
+                assert "2 * x[i] + 1" in (tmp_path / "entry.py").read_text()
+                assert "One plain loop" in (tmp_path / "page.html").read_text()
+                (package,) = (tmp_path / "out").glob("**/__init__.py")
+                use = USE.format(package=package.parent.name)
+                subprocess.run([sys.executable, "-c", use], cwd=package.parent.parent, check=True)
+
                 await ui.press("f")
                 await ui.fill(name="again", base_url=endpoint.url, models="test-model")
                 await ui.press("ctrl+s")
                 await ui.until(lambda: ui.app.feed.file.name == "again" and ui.session.seed, seconds=200)
                 await ui.until(lambda: ui.session.branches[ui.session.seed].source == source)
         finally:
-            for path in paths.home().glob("*.ktui"):
-                async with await SessionFile.open(path) as file:
-                    await file.append(ev.StopRequested())
-                    await eventually(lambda file=file: not file.engine_alive())
+            await stop_engines()

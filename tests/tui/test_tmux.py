@@ -1,6 +1,7 @@
 """The real program in a real terminal."""
 
 import asyncio
+import base64
 import os
 import pty
 import re
@@ -9,6 +10,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import termios
 
 import psutil
 import pytest
@@ -113,6 +115,36 @@ async def test_the_editor_takes_a_kernel_and_a_hint(live, tmux, tmp_path):
     await tmux.sees("main", "Use it", "use TMA")
     tmux("send-keys", "-t", "main", "C-s")
     await tmux.sees("main", "✎ use TMA")
+
+
+@pytest.mark.parametrize("clipboard", [None, "external", "on"], ids=["no tmux", "tmux", "tmux that relays"])
+async def test_a_copy_reaches_the_outer_terminal(live, clipboard, request):
+    command = ATTACH
+    if clipboard:
+        tmux = request.getfixturevalue("tmux")
+        tmux.open("main", 120, 40)
+        tmux("set", "-s", "set-clipboard", clipboard)
+        command = ["tmux", "-u", "-S", tmux.socket, "attach", "-t", "main"]
+    master, slave = pty.openpty()
+    termios.tcsetwinsize(slave, (40, 120))
+    streams = {"stdin": slave, "stdout": slave, "stderr": slave}
+    process = subprocess.Popen(command, env=os.environ | {"TERM": "xterm-256color"}, start_new_session=True, **streams)
+    received = bytearray()
+    asyncio.get_running_loop().add_reader(master, lambda: received.extend(os.read(master, 1 << 16)))
+    try:
+        await eventually(lambda: b"__global__" in received)
+        os.write(master, b"y")
+        copied = await eventually(lambda: re.search(rb"\x1b\]52;\w*;([\w+/=]+)(\x07|\x1b\\)", bytes(received)))
+        session = await live.file.load()
+        assert base64.b64decode(copied[1]).decode() == await live.file.text(
+            session.branches[session.best].source.kernel
+        )
+    finally:
+        asyncio.get_running_loop().remove_reader(master)
+        process.kill()
+        process.wait()
+        os.close(master)
+        os.close(slave)
 
 
 async def test_a_terminal_that_vanishes_without_a_signal_leaves_no_process(live):

@@ -1,7 +1,7 @@
 import random
-from functools import partial
 import re
 import subprocess
+from functools import partial
 from pathlib import Path
 
 import pytest

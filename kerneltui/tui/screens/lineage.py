@@ -1,12 +1,12 @@
 """The lineage of a branch, as a list whose rows lead to the tree."""
 
 from kerneltui.records.session import Session
-from kerneltui.tui.lines import Line, wrap
+from kerneltui.tui.lines import Line, clip, measure, wrap
 from kerneltui.tui.screens.sheet import Sheet
 from kerneltui.tui.views import lineage, status, table
 from kerneltui.tui.widgets.pane import ListPane
 
-STORY = 4  # lines for the reasoning behind the step under the cursor
+STORY = 7  # the most lines for the reasoning behind the step under the cursor
 
 
 class LineagePane(ListPane):
@@ -15,6 +15,7 @@ class LineagePane(ListPane):
         self._steps = lineage.steps(session, branch)
         self.keys = [step.id for step in session.lineage(branch)]
         self._ideas = [session.ideas[session.branches[key].idea] for key in self.keys]
+        self._longest = max(len(idea.title) + len(idea.rationale) for idea in self._ideas)
         self.cursor = len(self.keys) - 1
 
     def titles(self, width: int) -> list[Line]:
@@ -26,7 +27,10 @@ class LineagePane(ListPane):
     def trailer(self, width: int) -> list[Line]:
         idea = self._ideas[self.cursor]
         story = wrap([(f"{idea.title.rstrip('.')}. ", "bold"), (idea.rationale[:2000], "muted")], max(width, 20))
-        return [[], *story, *[[]] * STORY][: STORY + 1]
+        room = min(STORY, self._longest // max(width - 10, 10) + 1)  # the same for every step, so nothing jumps
+        if len(story) > room:
+            story[room - 1] = clip([*story[room - 1], *story[room]], measure(story[room - 1]))
+        return [[], *story, *[[]] * room][: room + 1]
 
     def footing(self) -> Line:
         return status.key_hints({"enter": "go to the branch", "esc": "close"})

@@ -8,6 +8,7 @@ from kerneltui.tui.lines import Line, Span, join, measure
 from kerneltui.tui.views import figures
 
 AXIS = 7
+RECORD = 1.01  # a smaller step is within the noise of a timing
 
 
 class Mark(NamedTuple):
@@ -40,7 +41,8 @@ def of(session: Session, known: Sequence[float] = ()) -> Chart:
 def legend(chart: Chart, width: int) -> Line:
     full = join(([(f"{mark.line} {mark.name} {mark.speedup:.0%}", mark.tone)] for mark in chart.marks), "  ")
     short = join(([(f"{mark.line} {mark.name}", mark.tone)] for mark in chart.marks), " ")
-    return full if measure(full) <= width else short
+    others = join(([(f"{mark.line} {mark.name} {mark.speedup:.0%}", mark.tone)] for mark in chart.marks[1:]), "  ")
+    return next((line for line in (full, others) if 0 < measure(line) <= width), short)
 
 
 def describe(chart: Chart, width: int, height: int) -> list[Line]:
@@ -50,7 +52,7 @@ def describe(chart: Chart, width: int, height: int) -> list[Line]:
     levels = {min(rows - 1, int(m.speedup / top * rows)): m for m in reversed(chart.marks) if m.speedup <= top}
     step = max(1, min(9, room // chart.rounds))
     shown = range(max(0, len(best) - room // step), len(best))
-    tones = ["best" if best[number] > max(best[:number], default=0) else "muted" for number in shown]
+    tones = ["best" if best[number] > RECORD * max(best[:number], default=0) else "muted" for number in shown]
     lines = []
     for row in reversed(range(rows)):
         mark = levels.get(row)

@@ -1,5 +1,7 @@
 """What the judge found: of a branch, of an idea's branches, or of the problem itself."""
 
+import re
+
 from kerneltui.records.problem import TensorInfo
 from kerneltui.records.session import Branch, Idea, Session
 from kerneltui.records.verdict import Check, KernelInfo, Timing, Verdict
@@ -38,17 +40,17 @@ def _branch(session: Session, branch: Branch, width: int, roomy: bool) -> list[l
         return [[head, *story], _kernels(branch.build.kernels if branch.build else (), width)]
     timing = verdict.timing if verdict.outcome == "correct" else None
     return [
-        _summary(verdict, width),
+        _summary(verdict, width, roomy),
         _race(session, width, branch, timing) + _timing_notes(session, branch, verdict, width) if timing else [],
         _warnings(verdict, width),
         _check_table(verdict.checks, width) if roomy else flow(map(_chip, verdict.checks), width),
         _kernels(verdict.kernels or (branch.build.kernels if branch.build else ()), width),
         _kernelbench(verdict, width),
-        [spread([(name, "muted")], [(value, "")], width) for name, value in (branch.counters or {}).items()],
+        _counters(branch.counters or {}, verdict.kernels, width),
     ]
 
 
-def _summary(verdict: Verdict, width: int) -> list[Line]:
+def _summary(verdict: Verdict, width: int, roomy: bool) -> list[Line]:
     mark, tone, words = nodes.OUTCOMES[verdict.outcome]
     parts: list[Line] = [
         [(f"{mark} {words}", f"{tone} bold")],
@@ -57,11 +59,15 @@ def _summary(verdict: Verdict, width: int) -> list[Line]:
         [("error ", "muted"), (figures.error(verdict.error), "")] if verdict.error is not None else [],
         [("re-timed", "muted")] if verdict.confirmed else [],
     ]
-    lines = flow(parts, width, " · ")[:1] + paragraphs(verdict.reason, width)
-    if mismatch := next((check.mismatch for check in verdict.checks if check.mismatch), None):
-        where = [(f"output {mismatch.output} at ", "muted"), (str(list(mismatch.index)), "")]
-        lines += flow([where, _fact("expected", mismatch.expected), _fact("got", mismatch.got, "bad")], width)
-    return lines
+    lines = flow(parts, width, " · ")[: None if roomy else 1] + paragraphs(verdict.reason, width)
+    return lines + _mismatch([check for check in verdict.checks if check.status == "failed"], width)
+
+
+def _mismatch(checks: list[Check], width: int) -> list[Line]:
+    if not (mismatch := next((check.mismatch for check in checks if check.mismatch), None)):
+        return []
+    where = [(f"output {mismatch.output} at ", "muted"), (str(list(mismatch.index)), "")]
+    return flow([where, _fact("expected", mismatch.expected), _fact("got", mismatch.got, "bad")], width)
 
 
 def _warnings(verdict: Verdict, width: int) -> list[Line]:
@@ -101,7 +107,8 @@ def _race(session: Session, width: int, branch: Branch | None = None, timing: Ti
 def _timing_notes(session: Session, branch: Branch, verdict: Verdict, width: int) -> list[Line]:
     parts = []
     if timing := verdict.timing:
-        parts.append(_fact("95% interval", f"{timing.speedup_low:.1%}–{timing.speedup_high:.1%}"))
+        digits = int(timing.speedup < 5)
+        parts.append(_fact("95% interval", f"{timing.speedup_low:.{digits}%}–{timing.speedup_high:.{digits}%}"))
     if nodes.ties_best(session, branch):
         parts.append([(f"a tie with {session.best}", "muted")])
     if ratio := nodes.gain_over(session, branch, branch.parent):
@@ -112,6 +119,8 @@ def _timing_notes(session: Session, branch: Branch, verdict: Verdict, width: int
         "in its own kernels": verdict.own_share if (verdict.own_share or 1) < 0.995 else None,
     }
     parts += [[(figures.percent(share), ""), (f" {words}", "muted")] for words, share in shares.items() if share]
+    if (verdict.limit_share or 0) > 1:
+        parts.append([("the limit is an estimate", "muted")])
     parts += [_fact(also.shape, f"{figures.millis(also.time_ms)} {also.speedup:.0%}") for also in verdict.also]
     return flow(parts, width, " · ")
 
@@ -132,6 +141,8 @@ def _check_table(checks: tuple[Check, ...], width: int) -> list[Line]:
         lines.append(spread(_chip(check), figures_, width))
         if check.detail and check.status in ("warned", "skipped"):  # a failure's detail is the verdict's reason
             lines += wrap([("  ", ""), (check.detail, "muted")], width, 2)
+        if check.status == "warned":
+            lines += [[("  ", ""), *line] for line in _mismatch([check], width - 2)]
     return lines
 
 
@@ -149,6 +160,17 @@ def _kernels(kernels: tuple[KernelInfo, ...], width: int) -> list[Line]:
         ]
         lines += [[("  ", ""), *line] for line in flow(facts, width - 2, " · ")]
     return lines
+
+
+def _counters(counters: dict[str, str], kernels: tuple[KernelInfo, ...], width: int) -> list[Line]:
+    if not counters:
+        return []
+    name = counters.get("kernel", "")
+    own = [re.split(r"[<(]", kernel.name)[0] for kernel in kernels if kernel.own]
+    lines = [fit([("Nsight Compute ", "bold"), (name, "info")], width)]
+    if name and own and not any(kernel in name for kernel in own):
+        lines += wrap([("! these are not of a kernel of this branch", "warn")], width, 2)
+    return lines + [spread([(k, "muted")], [(value, "")], width) for k, value in counters.items() if k != "kernel"]
 
 
 def _kernelbench(verdict: Verdict, width: int) -> list[Line]:

@@ -11,10 +11,10 @@ from functools import lru_cache
 from kerneltui.tui.lines import Span
 
 _WORDS = {
-    "operator": r"alignas|alignof|asm|auto|break|case|class|const|const_cast|constexpr|continue|decltype|default|delete|do"
-    r"|else|enum|extern|false|for|goto|if|inline|namespace|new|nullptr|operator|private|public|reinterpret_cast|return"
-    r"|sizeof|static|static_assert|static_cast|struct|switch|template|this|true|typedef|typename|union|using|volatile"
-    r"|while|__\w+__|__restrict",
+    "operator": r"alignas|alignof|asm|auto|break|case|class|const|const_cast|constexpr|continue|decltype|default"
+    r"|delete|do|else|enum|extern|false|for|goto|if|inline|namespace|new|nullptr|operator|private|public|return"
+    r"|reinterpret_cast|sizeof|static|static_assert|static_cast|struct|switch|template|this|true|typedef|typename|union"
+    r"|using|volatile|while|__\w+__|__restrict",
     "good": r"void|bool|signed|unsigned|dim3|(u?(char|short|int|long|longlong)|float|double)\d?|\w+_t"
     r"|CUtensorMap|(__)?(half2?|nv_bfloat162?|nv_fp8\w*)|__m(128|256|512)\w?|__mmask\d+",
     "info": r"threadIdx|blockIdx|blockDim|gridDim|warpSize|__\w+|_mm\d*_\w+|atomic[A-Z]\w+|make_[a-z]+\d"

@@ -8,6 +8,39 @@ from kerneltui.tui.views import figures
 
 
 def describe(readings: Mapping[str, Sequence[Sample]], width: int, height: int) -> list[Line]:
+    """Every device is in sight: when their full accounts do not fit, each gets a line."""
+    lines = _in_full(readings, width, height)
+    return lines if len(lines) <= height or len(readings) == 1 else _in_brief(readings, width, height)
+
+
+def _in_brief(readings: Mapping[str, Sequence[Sample]], width: int, height: int) -> list[Line]:
+    names = min(max(map(len, readings)), width // 3)
+    lines, warnings = [], []
+    for device, samples in readings.items():
+        last = samples[-1]
+        trouble = [part for part in _parts(last) if _is_warning(part)]
+        memory = None if last.memory_used is None else last.memory_used / 2**30
+        cells = [(last.utilization, "%"), (memory, "G"), (last.power_w, "W"), (last.temperature_c, "°C")]
+        right = [
+            (f"{'N/A' if number is None else f'{number:.0f}{unit}':>5}", "muted" if number is None else "")
+            for number, unit in cells[: 4 if width >= 36 else 2]
+        ]
+        (graph,) = figures.history(_shares(samples), max(0, width - names - 3 - 5 * len(right)), 1)
+        name = fit([(device, "warn bold" if trouble else "bold")], names)
+        lines.append(spread([*name, ("!" if trouble else " ", "warn bold"), (" ", ""), (graph, "good")], right, width))
+        warnings += [[(f"{device} ", "warn"), *part] for part in trouble]
+    return lines + ([[]] if warnings and len(lines + warnings) < height else []) + warnings
+
+
+def _is_warning(part: Line) -> bool:
+    return any(tone == "warn" for _, tone in part)
+
+
+def _shares(samples: Sequence[Sample]) -> list[float | None]:
+    return [None if sample.utilization is None else sample.utilization / 100 for sample in samples]
+
+
+def _in_full(readings: Mapping[str, Sequence[Sample]], width: int, height: int) -> list[Line]:
     lines = []
     for device, samples in readings.items():
         last = samples[-1]
@@ -17,9 +50,7 @@ def describe(readings: Mapping[str, Sequence[Sample]], width: int, height: int) 
         gauges += _gauge("power", last.power_w, last.power_limit_w, "warn", _power(last), width)
         room = height // len(readings) - len(head) - len(facts)
         if room <= len(gauges):
-            parts = sorted(
-                [_memory(last), _power(last), *_parts(last)], key=lambda part: "warn" not in dict(part).values()
-            )
+            parts = sorted([_memory(last), _power(last), *_parts(last)], key=lambda part: not _is_warning(part))
             gauges, facts = [], flow(parts, width, " · ")  # warnings come first, where they cannot scroll away
             room = height // len(readings) - len(head) - len(facts)
         lines += head + _load(samples, width, max(1, room - len(gauges))) + gauges + facts
@@ -35,8 +66,7 @@ def _is_cpu(sample: Sample) -> bool:
 
 
 def _load(samples: Sequence[Sample], width: int, rows: int) -> list[Line]:
-    shares = [None if sample.utilization is None else sample.utilization / 100 for sample in samples]
-    graph = figures.history(shares, width - 11, rows)
+    graph = figures.history(_shares(samples), width - 11, rows)
     lines: list[Line] = [[(" " * 6, ""), (row, "good")] for row in graph]
     name = "load" if _is_cpu(samples[-1]) else "util"
     lines[-1] = spread([(f"{name:<6}", "muted"), (graph[-1], "good")], _value(samples[-1].utilization, "%"), width)

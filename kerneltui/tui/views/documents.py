@@ -3,11 +3,13 @@
 import difflib
 import re
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import NamedTuple
 
 from kerneltui.tui.lines import Line, clean_lines, plain, toned, wrap
-from kerneltui.tui.views.syntax import Code
+from kerneltui.tui.views.syntax import LONGEST, Code
 
+OPENING = 40  # lines of an opening comment that may be wrapped
 _DIAGNOSTIC = re.compile(r"kernel\.(?:cu|cpp)(?:\((\d+)\)|:(\d+)(?::\d+)?): (?:fatal |catastrophic )?error\b:? *(.*)")
 _TRACEBACK = re.compile(r'model\.py(?:",|,)? line (\d+)|model\.py:(\d+)(?:: (.*))?')
 
@@ -18,6 +20,7 @@ class Row(NamedTuple):
     gutter: str = ""
     code: Code | None = None
     place: int = 0  # in `code`
+    number: int = 0  # of the line that it starts, where a whole file shows
 
     def line(self) -> Line:
         line = self.code.line(self.place) if self.code else [(self.text, "")]
@@ -25,17 +28,29 @@ class Row(NamedTuple):
 
 
 class _Numbered:
-    """The rows of a file, made when they are asked for."""
+    """The rows of a file, made when they are asked for. Its opening comment tells its idea, so that is wrapped."""
 
-    def __init__(self, source: Code) -> None:
+    def __init__(self, source: Code, width: int) -> None:
         self._source = source
         self._digits = max(3, len(str(len(source.lines))))
+        self._opening: list[Row] = []
+        room = width - self._digits - 1
+        top = source.lines[:OPENING] if room > 20 else []
+        comment = list(takewhile(lambda line: line.startswith("//") and len(line) < LONGEST, top))
+        for index, line in enumerate(comment):
+            for part, words in enumerate(wrap([(line, "")], room, 3)):
+                gutter = f"{'' if part else index + 1:>{self._digits}} "
+                self._opening.append(Row(plain(words), "muted", gutter, number=0 if part else index + 1))
+        self.added = len(self._opening) - len(comment)
 
     def __len__(self) -> int:
-        return len(self._source.lines)
+        return len(self._source.lines) + self.added
 
     def __getitem__(self, index: int) -> Row:
-        return Row(self._source.lines[index], "", f"{index + 1:>{self._digits}} ", self._source, index)
+        if index < len(self._opening):
+            return self._opening[index]
+        place = index - self.added
+        return Row(self._source.lines[place], "", f"{place + 1:>{self._digits}} ", self._source, place, place + 1)
 
 
 @dataclass
@@ -43,6 +58,12 @@ class Document:
     text: str = ""  # what a copy takes
     rows: list[Row] | _Numbered = field(default_factory=list)
     growing: bool = False  # a reply that is still being written
+
+    def index_of(self, number: int) -> int:
+        """The row of a file's line."""
+        added = self.rows.added if isinstance(self.rows, _Numbered) else 0
+        near = range(max(0, number - 1), min(number + added, len(self.rows)))
+        return next((index for index in near if self.rows[index].number == number), number - 1 + added)
 
 
 class Fault(NamedTuple):
@@ -64,8 +85,8 @@ def notice(text: str, width: int) -> Document:
     return Document("", _wrapped(text, width, "muted"))
 
 
-def code(text: str, language: str) -> Document:
-    return Document(text, _Numbered(Code(clean_lines(text), language)))
+def code(text: str, language: str, width: int = 0) -> Document:
+    return Document(text, _Numbered(Code(clean_lines(text), language), width))
 
 
 def diff(files: list[tuple[str, str, str, str]]) -> Document:

@@ -27,7 +27,7 @@ def row(session: Session, key: str, width: int) -> Line:
     idea = session.ideas[key]
     left = [nodes.glyph(session, idea), (" ", ""), *nodes.label(session, idea)]
     correct = sum(session.branches[branch].speedup is not None for branch in idea.branches)
-    right = [(f"{idea.category}  ", "muted")] if width >= 56 else []
+    right = [(f"{idea.category}  ", "muted")] if width >= 72 else []
     right += [(f"{correct}/{len(idea.branches)}" if idea.branches else "   ", "muted")]
     outcome: Line = [("", "")]
     if best := nodes.best_of(session, idea.branches):

@@ -17,19 +17,19 @@ def arrange(width: int, height: int, focused: str, zoomed: bool, devices: int = 
     if zoomed or width < 60 or height < 14:
         return {focused: Box(0, 0, width, height)}
     if width >= 180 and height >= 34:
-        side = max(46, width // 4)
-        gpu = min(height // 2, max(height // 4, 6 * devices + 2))
+        side = max(48, width * 6 // 25)
+        gpu = min(height // 3, max(height // 4, devices + 5))
         return (
-            _stack(0, side + 10, height, tree=0, ideas=height // 3)
-            | _stack(side + 10, width - 2 * side - 10, height, source=0)
+            _stack(0, side + 6, height, tree=0, ideas=height // 3)
+            | _stack(side + 6, width - 2 * side - 6, height, source=0)
             | _stack(width - side, side, height, checks=0, devices=gpu, chart=height // 4)
         )
     if width >= 110 and height >= 26:
         left, low = max(42, width // 3), max(14, height * 4 // 9)
         middle = (width - left) // 2
-        gpu = min(low - 5, max(low // 2, 4 * devices + 2))
+        gpu = min(low - 6, max(low // 2, devices + 3))
         return (
-            _stack(0, left, height, tree=0, ideas=low - gpu + 2)
+            _stack(0, left, height, tree=0, ideas=low - low // 2 + 2)
             | _stack(left, width - left, height - low, source=0)
             | _stack(left, middle, low, height - low, checks=0)
             | _stack(left + middle, width - left - middle, low, height - low, devices=gpu, chart=0)

@@ -24,7 +24,7 @@ def steps(session: Session, branch: str) -> list[list[Line]]:
         rows.append([
             [(str(step.round), "muted")],
             [nodes.glyph(session, step), (f" {step.id}", "")],
-            _change(step) or [nodes.glyph(session, idea), (" ", ""), *nodes.label(session, idea)],
+            _change(session, step) or [nodes.glyph(session, idea), (" ", ""), *nodes.label(session, idea)],
             [(idea.category, "muted")],
             [(step.model, "muted")],
             [(figures.millis(timing.time_ms), "")] if timing else [],
@@ -36,9 +36,8 @@ def steps(session: Session, branch: str) -> list[list[Line]]:
     return rows
 
 
-def _change(step: Branch) -> Line:
+def _change(session: Session, step: Branch) -> Line:
     """A repair or a tuning continues the idea above it."""
     if step.kind not in ("repair", "tune"):
         return []
-    values = " ".join(f"{name}={value}" for name, value in step.source.tune.items()) if step.source else ""
-    return [("  repaired" if step.kind == "repair" else f"  tuned {values}", "muted")]
+    return [("  repaired" if step.kind == "repair" else f"  tuned {nodes.tuned_values(session, step)}", "muted")]

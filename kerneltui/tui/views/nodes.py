@@ -5,6 +5,7 @@ from kerneltui.records.verdict import Outcome
 from kerneltui.tui.lines import Line, Span, toned
 from kerneltui.tui.views import figures
 
+NAMED = 22  # the most room that a tuning's names get in a label
 OUTCOMES: dict[Outcome, tuple[str, str, str]] = {  # glyph, tone, words
     "correct": ("✓", "good", "correct"),
     "wrong": ("✗", "bad", "wrong"),
@@ -56,9 +57,21 @@ def label(session: Session, node: Idea | Branch, on_best_line: bool = False) -> 
         line = [(node.id, "best bold" if on_best_line else "")]
         line += [(" ▲", "operator bold")] if node.promoted else []
         line += [(f" {node.kind}", "info")] if node.kind in ("repair", "tune", "seed") else []
-        line += [(f" {node.model}", "operator" if node.model == "operator" else "muted")]
+        author = tuned_values(session, node) or node.model
+        if len(author) > NAMED and node.kind == "tune" and node.source:  # cut short, siblings would read the same
+            author = ", ".join(node.source.tune.values())
+        line += [(f" {author}", "operator" if node.model == "operator" else "muted")]
         line += [(f" = {node.same_as}", "muted")] if node.same_as else []
     return toned(line, "faint strike" if node.id in session.cuts else "faint") if node.pruned else line
+
+
+def tuned_values(session: Session, branch: Branch) -> str:
+    """What a tuning set, without the values that its parent had set the same."""
+    if branch.kind != "tune" or not branch.source:
+        return ""
+    parent = session.branches.get(branch.parent or "")
+    before = parent.source.tune if parent and parent.source else {}
+    return " ".join(f"{name}={value}" for name, value in branch.source.tune.items() if before.get(name) != value)
 
 
 def best_of(session: Session, branches: list[str]) -> Branch | None:

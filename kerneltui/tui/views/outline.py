@@ -106,7 +106,7 @@ class Outline:
         for child in self._order[node]:
             subtrees[child] = self.rows[end : end + self._sizes[child]]
             end += self._sizes[child]
-        below = list(chain.from_iterable(subtrees.pop(child, None) or self._lay(child) for child in order))
+        below = list(chain.from_iterable(subtrees.pop(child, []) or self._lay(child) for child in order))
         for hidden in chain.from_iterable(subtrees.values()):
             del self._order[hidden]
         for above in self.path(node):

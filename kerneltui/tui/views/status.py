@@ -56,7 +56,8 @@ def _best(session: Session) -> Line:
     if not best or not best.verdict or not best.verdict.timing:
         return [("no correct kernel yet", "muted")]
     timing, share = best.verdict.timing, best.verdict.limit_share
-    details = figures.millis(timing.time_ms) + (f", {figures.percent(share)} of limit" if share else "")
+    limit = "est. limit" if share and share > 1 else "limit"
+    details = figures.millis(timing.time_ms) + (f", {figures.percent(share)} of {limit}" if share else "")
     line = [("best ", "muted"), (figures.percent(timing.speedup), "best bold"), (f" ({details})", "muted")]
     if best.id == session.seed:
         line.append((" yours", "operator"))

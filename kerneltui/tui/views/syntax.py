@@ -9,7 +9,7 @@ from kerneltui.tui.lines import Line, Span
 from kerneltui.tui.views import cuda_lexer
 
 LEXERS = {"cuda": "cuda", "cu": "cuda", "cpp": "cuda", "c++": "cuda", "python": "python", "py": "python"}
-LEXERS |= {"json": "json", "ptx": "ptx", "asm": "gas"}
+LEXERS |= {"json": "json", "ptx": "ptx", "asm": "gas", "sass": "cuda"}
 TONES = {  # of Pygments' tokens
     "Comment.Preproc": "warn", "Comment": "muted", "Keyword.Type": "good", "Keyword": "operator",
     "Operator.Word": "operator", "Literal.String": "best", "Literal.Number": "warn", "Name.Function": "info bold",

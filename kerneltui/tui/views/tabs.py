@@ -2,8 +2,10 @@
 
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import Protocol
 
+from kerneltui.records.errors import InputError
 from kerneltui.records.events import Noted, Source
 from kerneltui.records.session import Branch, Idea, Request, Session
 from kerneltui.tui.views import documents
@@ -69,7 +71,7 @@ async def load(texts: Texts, session: Session, node_id: str, tab: str, mark: str
         return await _diff(texts.text, session, source, diff_base(session, node, mark), width)
     if tab in ("kernel", "model"):
         ref, language = (source.kernel, "cuda") if tab == "kernel" else (source.model, "python")
-        return documents.code(await texts.text(ref), language)
+        return documents.code(await texts.text(ref), language, width)
     if node.build is None:
         return documents.notice(f"{node.id} has not been built.", width)
     if tab == "log":
@@ -100,20 +102,33 @@ async def _diff(
     if base is None or base.source is None:
         return documents.notice("It has no parent. Mark another branch to compare the two.", width)
     old = base.source
-    tuned = ["".join(f"{name} = {value}\n" for name, value in source.tune.items()) for source in (old, new)]
+    kernels = [await text(source.kernel) for source in (old, new)]
+    tuned = (_tuned(kernels[0], old), _tuned(kernels[1], new)) if old.tune or new.tune else ("", "")
     files = [
         ("tuned values", "", tuned[0], tuned[1]),
-        (kernel_file(session), "cuda", await text(old.kernel), await text(new.kernel)),
+        (kernel_file(session), "cuda", kernels[0], kernels[1]),
         ("model.py", "python", await text(old.model), await text(new.model)),
     ]
     document = documents.diff(files)
     return document if document.rows else documents.notice(f"Its source is the same as that of {base.id}.", width)
 
 
+def _tuned(kernel: str, source: Source) -> str:
+    """The values that it was built with, the defaults among them."""
+    from kerneltui.judge.directives import parse_directives
+
+    values = source.tune
+    with suppress(InputError):
+        values = parse_directives(kernel).macros(source.tune)
+    return "".join(f"{name} = {value}\n" for name, value in values.items())
+
+
 def _idea(session: Session, idea: Idea, width: int) -> Document:
     author = {"model": idea.model, "operator": "the operator", "bank": "the bank"}[idea.origin]
     facts = [f"Round {idea.round}", idea.category, f"from {author}", f"on {idea.parent}" if idea.parent else ""]
-    return documents.prose(f"# {idea.title}\n\n{' · '.join(filter(None, facts))}\n\n{idea.rationale}", width)
+    long = idea.origin == "operator" and len(idea.title) > width  # a hint is all title
+    title, body = ("Hint", f"{idea.title}\n\n{idea.rationale}") if long else (idea.title, idea.rationale)
+    return documents.prose(f"# {title}\n\n{' · '.join(filter(None, facts))}\n\n{body}", width)
 
 
 def _notes(session: Session, width: int) -> Document:

@@ -1,5 +1,7 @@
 """The six panes of a session, and how they follow the tree's cursor."""
 
+from string import digits
+
 from textual.app import ComposeResult
 from textual.widget import Widget
 
@@ -65,7 +67,7 @@ class Board(Widget):
             last = next(iter(readings.values()))[-1]
             self.devices.title = f"{last.device} {last.name.removeprefix('NVIDIA ')}".strip()
         elif readings:
-            self.devices.title = f"{len(readings)} devices"
+            self.devices.title = f"Devices ({len(readings)})"
         self.arrange_panes()
         self.devices.redraw()
 
@@ -91,7 +93,8 @@ class Board(Widget):
         return checks.describe(self.feed.session, self.search.node_id, width, height)
 
     def _devices(self, width: int, height: int) -> list[Line]:
-        readings = {device: list(samples) for device, samples in sorted(self.feed.readings.items())}
+        names = sorted(self.feed.readings, key=lambda name: (name.rstrip(digits), len(name), name))  # 9 before 10
+        readings = {name: list(self.feed.readings[name]) for name in names}
         return devices.describe(readings, width, height) or paragraphs("No reading yet.", width, "muted")
 
     def activate(self, pane: Pane) -> None:

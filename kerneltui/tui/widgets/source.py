@@ -63,7 +63,7 @@ class SourcePane(Pane):
             document, faults = notice(str(error), self._width), []
         following = self.top >= len(self.document.rows) - self.page
         if (node_id, tab) != (self.node_id, self.tab):
-            first = next((fault.number for fault in faults if fault.tab == tab), 0)
+            first = next((document.index_of(fault.number) + 1 for fault in faults if fault.tab == tab), 0)
             self.top, self._left, self.match, following = first - self.page // 2, 0, None, True
         if node_id != self.node_id:
             self._fault = -1
@@ -93,7 +93,7 @@ class SourcePane(Pane):
         fault = self.faults[self._fault]
         self.wanted = fault.tab
         await self._load()
-        self._centre(fault.number - 1)
+        self._centre(self.document.index_of(fault.number))
 
     def search(self, text: str) -> None:
         self.query_text, self.match = text, None
@@ -148,7 +148,7 @@ class SourcePane(Pane):
 
     def _fault_at(self, index: int) -> Fault | None:
         for fault in self.faults:
-            if (fault.tab, fault.number) == (self.tab, index + 1):
+            if (fault.tab, fault.number) == (self.tab, self.document.rows[index].number):
                 return fault
         return None
 

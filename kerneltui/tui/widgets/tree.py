@@ -104,13 +104,13 @@ class TreePane(ListPane):
         right += [("▸ ", "info bold")] if node.id in outline.folded and not self.filtered else []
         if isinstance(node, Branch):
             right += nodes.result(session, node)
-            if width >= 56 and node.speedup and node.verdict and node.verdict.timing:
+            if width >= 50 and node.speedup and node.verdict and node.verdict.timing:
                 right = [
                     (figures.millis(node.verdict.timing.time_ms), "muted"),
                     (" " * (7 - measure(right)), ""),
                     *right,
                 ]
-            elif width >= 56 and node.verdict:
+            elif width >= 50 and node.verdict:
                 left.append((f"  {node.verdict.reason[:width]}", "faint"))
         else:
             right.append((f"r{node.round}", "faint"))
