@@ -9,7 +9,7 @@ from kerneltui.records.events import Entry
 from kerneltui.records.session import Branch, Idea, Request, Round, Session
 from kerneltui.records.verdict import Verdict
 
-CLEAR_LEAD = 1.1  # of the medians, which breaks a tie between wide intervals
+CLEAR_LEAD = 1.03  # of the medians, which breaks a tie between wide intervals
 E = TypeVar("E")
 _HANDLERS: dict[type, Callable[[Session, Any, Entry], None]] = {}
 
