@@ -61,7 +61,7 @@ SHOTS = [
     Shot("small", ("softmax",), (80, 24)),
     Shot("diff", ("mlp_norm", "softmax"), keys=("d",), branch=improvement),
     Shot("lineage", SEARCHES, (140, 30), ("L",), merit=steps),
-    Shot("ledger", ("conv2d", "softmax"), (140, 30), ("A",)),
+    Shot("ledger", SEARCHES, (140, 30), ("A",), merit=steps),
     Shot("home", (), (140, 30)),
 ]
 
@@ -89,6 +89,16 @@ async def busiest_moment(path):
         return max([await score(number) for number in moments])[-1]
 
 
+def liveliest(rows, height):
+    """Where a page of a diff best mixes added, removed and unchanged code."""
+    tones = [row.tone if row.text.strip()[:2] not in ("", "//") else None for row in rows]
+
+    def mix(top):
+        return min(tones[top : top + height].count(tone) for tone in ("added", "removed", ""))
+
+    return max(range(len(rows)), key=mix, default=0)
+
+
 async def capture(shot, path):
     app = KernelApp(path, Settings())
     async with app.run_test(size=shot.size) as pilot:
@@ -104,6 +114,9 @@ async def capture(shot, path):
             starts = (n for n, line in enumerate(source.document.text.splitlines()) if "__global__" in line)
             source.scroll_rows(source.document.index_of(next(starts, 1)))
             await pilot.pause(0.3)
+        elif path and source.tab == "diff":
+            source.scroll_rows(liveliest(source.document.rows, source.page))
+            await pilot.pause(0.3)
         return app.export_screenshot()
 
 
@@ -115,7 +128,7 @@ def to_png(svg, columns):
     svg = re.sub(r"(?<=\d)x(?=[\dA-Fa-f])", "<tspan>x</tspan>", svg)  # and write 0x1F with a multiplication sign
     command = ["rsvg-convert", "--background-color", "#121212", "--width", str(max(960, columns * PIXELS_A_CELL))]
     png = subprocess.run(command, input=svg.encode(), capture_output=True, check=True).stdout
-    return Image.open(io.BytesIO(png)).convert("RGB").quantize(256, Image.Quantize.MAXCOVERAGE)
+    return Image.open(io.BytesIO(png)).convert("RGB").quantize(256, Image.Quantize.MAXCOVERAGE, kmeans=1)
 
 
 async def main(out):

@@ -16,7 +16,7 @@ COLUMNS = (
 )  # fmt: skip
 HEADINGS = {"model": "By model", "category": "By category", "origin": "By whose idea"}
 ORIGINS = {"model": "a model's", "operator": "the operator's", "bank": "the bank's"}
-NOTE = "A gain is over a branch's last correct ancestor. 'faster' counts those that beat it, or with none, PyTorch."
+NOTE = "A gain is over the last correct ancestor. 'faster' beat that, or PyTorch where there is none."
 
 
 def ledger_sheet(session: Session) -> Sheet:
@@ -26,7 +26,7 @@ def ledger_sheet(session: Session) -> Sheet:
         rows: list[Line] = []
         for group, accounts in groups.items():
             titles = [[(HEADINGS[group], "best bold")], *([(column.title, "muted bold")] for column in COLUMNS[1:])]
-            names = ORIGINS if group == "origin" else {}
+            names = ORIGINS if group == "origin" else {"none": "no category"} if group == "category" else {}
             used = [account for account in accounts if account.judged or account.usage.tokens]
             cells = [_cells(names.get(account.name, account.name), account) for account in used]
             rows += [*(table.row(COLUMNS, row, width) for row in [titles, *cells]), []]

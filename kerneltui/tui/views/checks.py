@@ -114,13 +114,11 @@ def _timing_notes(session: Session, branch: Branch, verdict: Verdict, width: int
     if ratio := nodes.gain_over(session, branch, branch.parent):
         parts.append([*figures.gain(ratio), (f" over {branch.parent}", "muted")])
     shares = {
-        "of the limit": verdict.limit_share,
+        "of the estimated limit" if (verdict.limit_share or 0) > 1 else "of the limit": verdict.limit_share,
         "of PyTorch at this precision": verdict.loose_speedup,
         "in its own kernels": verdict.own_share if (verdict.own_share or 1) < 0.995 else None,
     }
     parts += [[(figures.percent(share), ""), (f" {words}", "muted")] for words, share in shares.items() if share]
-    if (verdict.limit_share or 0) > 1:
-        parts.append([("the limit is an estimate", "muted")])
     parts += [_fact(also.shape, f"{figures.millis(also.time_ms)} {also.speedup:.0%}") for also in verdict.also]
     return flow(parts, width, " · ")
 

@@ -28,6 +28,7 @@ class Summary:
     chart: Chart | None = None
     source: Document = field(default_factory=Document)  # of the best branch
     problem: str = ""  # why the file cannot be read
+    rationale: str = ""  # of the best branch's idea
 
 
 def summarize(path: Path, session: Session, shipped: bool, source: Document) -> Summary:
@@ -44,7 +45,9 @@ def summarize(path: Path, session: Session, shipped: bool, source: Document) -> 
         [(figures.dollars(usage.cost_usd), "")] if usage.cost_usd else [],
     ]
     steps = lineage.steps(session, best.id) if best else []
-    return Summary(path, cells, None if shipped else session.updated, steps, chart.of(session), source)
+    rationale = session.ideas[best.idea].rationale[:4000] if best else ""
+    changed = None if shipped else session.updated
+    return Summary(path, cells, changed, steps, chart.of(session), source, rationale=rationale)
 
 
 def row(summary: Summary, now: float, width: int) -> Line:
@@ -71,4 +74,6 @@ def story(summary: Summary, width: int) -> list[Line]:
         return paragraphs(summary.problem, width, "bad")
     if not summary.steps:
         return paragraphs("No branch is correct yet.", width, "muted")
-    return [table.header(lineage.COLUMNS, width), *(table.row(lineage.COLUMNS, step, width) for step in summary.steps)]
+    steps = [table.row(lineage.COLUMNS, step, width) for step in summary.steps]
+    why = paragraphs(summary.rationale, width, "muted")
+    return [table.header(lineage.COLUMNS, width), *steps, *([[], *why] if why else [])]

@@ -58,12 +58,12 @@ def _best(session: Session) -> Line:
     timing, share = best.verdict.timing, best.verdict.limit_share
     limit = "est. limit" if share and share > 1 else "limit"
     details = figures.millis(timing.time_ms) + (f", {figures.percent(share)} of {limit}" if share else "")
-    line = [("best ", "muted"), (figures.percent(timing.speedup), "best bold"), (f" ({details})", "muted")]
+    line = [("best ", "muted"), (figures.percent(timing.speedup), "best bold")]
     if best.id == session.seed:
         line.append((" yours", "operator"))
     elif ratio := nodes.gain_over(session, best, session.seed):
         line += [(" ", ""), *figures.gain(ratio), (" over yours", "muted")]
-    return line
+    return [*line, (f" ({details})", "muted")]  # last, so that a narrow screen cuts these and not the gain
 
 
 def _spent(session: Session) -> Line:

@@ -103,7 +103,9 @@ class TreePane(ListPane):
         right: Line = [("⚑ ", "warn")] if node.id == self.mark else []
         right += [("▸ ", "info bold")] if node.id in outline.folded and not self.filtered else []
         if isinstance(node, Branch):
-            right += nodes.result(session, node)
+            result = nodes.result(session, node)
+            if node.verdict or len(guide) + len(node.id) + measure(result) + 4 <= width:  # the glyph tells a stage too
+                right += result
             if width >= 50 and node.speedup and node.verdict and node.verdict.timing:
                 right = [
                     (figures.millis(node.verdict.timing.time_ms), "muted"),
