@@ -83,7 +83,7 @@ class LocalJudge:
             return compiled
         except TimeoutError:
             return CompileTimed(None, f"torch.compile took over {_COMPILE_SECONDS // 60} minutes")
-        except (InputError, JudgeLostError, DeviceBusyError) as error:
+        except InputError as error:  # a lost or busy judge is no result: the caller may try again
             return CompileTimed(None, str(error))
         finally:
             self._compiling = None

@@ -2,8 +2,9 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
-from kerneltui.judge.interface import JudgeSpec
+from kerneltui.judge.interface import DeviceBusyError, JudgeLostError, JudgeSpec
 from kerneltui.judge.problem import LoadedProblem
 from kerneltui.records.base import Record
 from kerneltui.records.errors import KerneltuiError
@@ -66,7 +67,9 @@ async def audit(
                 builder = parts.builder(baseline.device, include_dirs)
                 builds = await asyncio.gather(*(builder.build(entry.candidate) for entry in entries))
                 verdicts = [build.failure or await judges.judge(build) for build in builds]
-                compiled_ms = (await judges.time_compiled()).time_ms if compiled and entries else None
+                compiled_ms = None
+                with suppress(JudgeLostError, DeviceBusyError):
+                    compiled_ms = (await judges.time_compiled()).time_ms if compiled and entries else None
             except KerneltuiError as error:  # the other problems keep their results
                 note(f"{name}: {error}")
                 return None

@@ -45,4 +45,6 @@ def time_compiled(bench: Bench) -> CompileTimed:
                 clock_ms = statistics.median(clock(bench.backend, lambda: None) for _ in range(15))
                 return CompileTimed(median_time(bench.backend, model, lambda: reference.safe_copy(inputs), clock_ms))
     except Exception as error:
+        if "out of memory" in str(error):
+            raise  # it may be someone else's job
         return CompileTimed(None, f"torch.compile failed: {loading.explain(error, '')}")
