@@ -129,9 +129,9 @@ class Outline:
         """The children that show, the heir last."""
         if node not in self.children or (node in self.folded and not self._keep):
             return []
-        children = [child for child in self.children[node] if not self._keep or child in self._kept]
+        children = list(filter(self._kept.__contains__, self.children[node]) if self._keep else self.children[node])
         if children and self._straight(node):
-            heir = max(children, key=lambda child: (child in self.best_line, self._heights.get(child, 0)))
+            heir = max(self.best_line.intersection(children) or children, key=lambda child: self._heights.get(child, 0))
             children.append(children.pop(children.index(heir)))
         return children
 

@@ -35,33 +35,37 @@ def _tone(token: tuple[str, ...]) -> str:
     return TONES.get(".".join(token)) or _tone(token[:-1]) if token else ""
 
 
+def _chunk_starts(lines: list[str]) -> Iterator[int]:
+    text = "\n".join(lines)
+    line = position = start = 0
+    for token in _LONG_TOKENS.finditer(text):
+        line += text.count("\n", position, token.start())
+        position = token.start()
+        yield from range(start, line + 1, CHUNK)
+        start = max(start, (line + token[0].count("\n")) // CHUNK * CHUNK + CHUNK)
+    yield from range(start, len(lines), CHUNK)
+
+
 class Code:
     """Clean lines in one language, cut into chunks that never split a comment or a long string."""
 
     def __init__(self, lines: list[str], language: str) -> None:
         self.lines = lines
         self._language = language
-        self._starts = list(self._chunk_starts()) if language in LEXERS else []
+        self._starts: list[int] = []
+        self._later_starts = _chunk_starts(lines)  # looked for only as far down as the file is shown
         self._lexed: dict[int, list[Line]] = {}
 
     def line(self, index: int) -> Line:
-        if not self._starts or len(self.lines[index]) > LONGEST:
+        if self._language not in LEXERS or len(self.lines[index]) > LONGEST:
             return [(self.lines[index], "")]
+        while (not self._starts or self._starts[-1] <= index) and (start := next(self._later_starts, None)) is not None:
+            self._starts.append(start)
         chunk = bisect_right(self._starts, index) - 1
         if chunk not in self._lexed:
             end = self._starts[chunk + 1] if chunk + 1 < len(self._starts) else None
             self._lexed[chunk] = self._lex(self.lines[self._starts[chunk] : end])
         return self._lexed[chunk][index - self._starts[chunk]]
-
-    def _chunk_starts(self) -> Iterator[int]:
-        text = "\n".join(self.lines)
-        continued: set[int] = set()
-        line = position = 0
-        for token in _LONG_TOKENS.finditer(text):
-            line += text.count("\n", position, token.start())
-            position = token.start()
-            continued.update(range(line + 1, line + 1 + token[0].count("\n")))
-        return (start for start in range(0, len(self.lines), CHUNK) if start not in continued)
 
     def _lex(self, lines: list[str]) -> list[Line]:
         text = "".join(f"{line if len(line) <= LONGEST else ''}\n" for line in lines)

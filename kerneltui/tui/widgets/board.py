@@ -50,8 +50,9 @@ class Board(Widget):
         self.ideas.take(self.feed.session)
         self._load_source()
         self._draw_followers()
-        self._chart = chart.of(self.feed.session, self._chart.best[: self._untouched_rounds(changed)])
-        self.chart.redraw()
+        if (now := chart.of(self.feed.session, self._chart.best[: self._untouched_rounds(changed)])) != self._chart:
+            self._chart = now
+            self.chart.redraw()
         if entries is None:
             self.update_devices()
 
