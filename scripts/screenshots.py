@@ -54,7 +54,7 @@ def steps(session):
 
 SEARCHES = ("conv2d", "attention", "matmul_fp32", "layernorm", "mlp_norm", "conv_relu_pool", "matmul_fp16", "softmax")
 SHOTS = [
-    Shot("search", ("conv2d", "attention", "softmax"), (160, 45)),
+    Shot("search", ("attention", "conv2d", "softmax"), (160, 45)),
     Shot("bank", ("softmax-bank",)),
     Shot("mid-search", ("matmul_fp32", "conv2d", "softmax"), midway=True),
     Shot("wide", ("layernorm", "softmax"), (200, 60)),

@@ -203,10 +203,11 @@ def would_be_best(session: Session, verdict: Verdict) -> bool:
 
 
 def _crown(session: Session, newcomer: Branch | None) -> None:
-    """Let one branch challenge the best; with none, hold the whole contest again."""
+    """Let one branch challenge the best; with none, hold the whole contest again, where a re-timed one wins a tie."""
     if newcomer is None:
         session.best = None
-    for branch in [newcomer] if newcomer else session.branches.values():
+    field = [newcomer] if newcomer else session.branches.values()
+    for branch in sorted(field, key=lambda branch: not (branch.verdict and branch.verdict.confirmed)):
         if branch.verdict and not branch.pruned and would_be_best(session, branch.verdict):
             session.best = branch.id
 

@@ -19,12 +19,13 @@ def folded(events, times=None):
     )
 
 
-def branch(number, speed, parent=None, spread=1.001):
+def branch(number, speed, parent=None, spread=1.001, confirmed=False):
     ms = 1 / speed
+    timing = Timing(ms, ms / spread, ms * spread, 1, 1, 1)
     return [
         ev.IdeaAdded(f"i{number}", 0, "idea", "model", parent=parent),
         ev.BranchAdded(f"b{number}", 0, f"i{number}", "m", parent),
-        ev.BranchJudged(f"b{number}", Verdict("correct", timing=Timing(ms, ms / spread, ms * spread, 1, 1, 1))),
+        ev.BranchJudged(f"b{number}", Verdict("correct", timing=timing, confirmed=confirmed)),
     ]
 
 
@@ -32,6 +33,12 @@ def test_a_tie_leaves_the_crown_unless_the_lead_is_clear():
     assert folded([*branch(1, 2, spread=1.02), *branch(2, 2.03, spread=1.02)]).best == "b1"
     assert folded([*branch(1, 2), *branch(2, 2.03)]).best == "b2"
     assert folded([*branch(1, 1, spread=3), *branch(2, 4, spread=3)]).best == "b2"
+
+
+def test_pruning_another_branch_does_not_pass_the_crown_to_a_tie():
+    early, late = branch(1, 2, spread=1.02), branch(2, 2.01, spread=1.02, confirmed=True)
+    events = [*early[:2], *late, early[2], *branch(3, 1)]
+    assert folded(events).best == folded([*events, ev.Pruned("b3")]).best == "b2"
 
 
 def test_running_time_leaves_out_waits_and_the_gap_after_a_kill():
