@@ -1,6 +1,8 @@
 """The exported package, on each target. A fallback that a test does not expect is an error."""
 
 import copy
+import importlib
+import itertools
 import json
 import pickle
 import subprocess
@@ -271,3 +273,13 @@ def test_a_package_never_hides_a_module():
     assert names == ["conv2d_2", "kernel_19_ReLU", "kernel_random", "kernel_class"]
     with pytest.raises(InputError):
         package_name("../x", "softmax")
+
+
+async def test_its_check_is_not_misled_by_a_sum_that_cancels_by_chance(exported):
+    error_of = importlib.import_module(f"{(await exported()).__name__}.check").error_of
+
+    def error(off):
+        draws = itertools.chain([[torch.tensor([1.0, -1.0])]], itertools.repeat([torch.ones(2)]))
+        return error_of(lambda x: x.sum() + off, torch.sum, lambda: next(draws))
+
+    assert error(1e-6) < 1 < error(1e-2)

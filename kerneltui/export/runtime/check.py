@@ -5,15 +5,17 @@ import json
 import statistics
 import time
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from kerneltui.export.runtime.cases import distance, substitute
+from kerneltui.export.runtime.cases import distance, gather, substitute
 from kerneltui.export.runtime.drop_in import TARGET, FallbackWarning, ModelNew
 from kerneltui.export.runtime.sources import FOLDER, MANIFEST, problem_at
 
 FLUSH_BYTES = 256 << 20  # more than any cache
+POOLED = 16
 
 
 def milliseconds(model: torch.nn.Module, inputs: Any, flush: torch.Tensor) -> float:
@@ -31,16 +33,35 @@ def milliseconds(model: torch.nn.Module, inputs: Any, flush: torch.Tensor) -> fl
     return float(start.elapsed_time(end))
 
 
+def error_of(model: torch.nn.Module, reference: torch.nn.Module, draw: Callable[[], Any]) -> float:
+    """A lone sum may cancel by chance, and then any rounding looks large. So tiny outputs are pooled over draws."""
+
+    def run() -> list[list[torch.Tensor]]:
+        inputs = draw()
+        copies = substitute(inputs, torch.Tensor, torch.clone)
+        return [gather(model(*inputs), torch.Tensor), gather(reference(*copies), torch.Tensor)]
+
+    runs = [run()]
+    if all(tensor.numel() >= POOLED for tensor in runs[0][1]):
+        return distance(*runs[0])
+    runs += [run() for _ in range(POOLED - 1)]
+    return distance(*([torch.stack(draws) for draws in zip(*side, strict=True)] for side in zip(*runs, strict=True)))
+
+
 @torch.no_grad()
 def check(shape: int, repeats: int) -> bool:
     problem = problem_at(shape)
     reference = problem.Model(*problem.get_init_inputs()).to(TARGET).eval()
     model = ModelNew(*problem.get_init_inputs()).to(TARGET).eval()
     model.load_state_dict(reference.state_dict())
-    inputs = substitute(problem.get_inputs(), torch.Tensor, lambda tensor: tensor.to(TARGET))
-    error = distance(model(*inputs), reference(*substitute(inputs, torch.Tensor, torch.clone)))
+
+    def draw() -> Any:
+        return substitute(problem.get_inputs(), torch.Tensor, lambda tensor: tensor.to(TARGET))
+
+    error = error_of(model, reference, draw)
     correct = error <= 1
 
+    inputs = draw()
     flush = torch.empty(FLUSH_BYTES, dtype=torch.uint8, device=TARGET)
     times = [[milliseconds(m, inputs, flush) for m in (model, reference)] for _ in range(repeats + 1)]
     ours, theirs = (statistics.median(column) for column in zip(*times[1:], strict=True))
