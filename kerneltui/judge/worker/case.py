@@ -1,23 +1,21 @@
 """Decides whether outputs are right for one set of inputs."""
 
 import functools
-import secrets
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from kerneltui.judge.worker import compare
+from kerneltui.judge.worker import compare, conditioning
 from kerneltui.judge.worker.compare import FLOOR, Errors
 from kerneltui.judge.worker.reference import Reference
 from kerneltui.judge.worker.tensors import dtype_name
+from kerneltui.judge.worker.variations import Spread
 from kerneltui.records.problem import GRADES, Grade
 from kerneltui.records.verdict import Check, Mismatch
 
 REFERENCE_MULTIPLE = 4
 USELESS_ERROR = 0.05  # where PyTorch is this far off, the inputs are beyond the reference itself
-# How far rounding may move an input: a few units in the last place of fp32, or one rounding to the grade.
-_NUDGE: dict[Grade, float] = {"fp32": 2**-20, "tf32": 2**-11, "bf16": 2**-8}
 
 
 def limit(grade: Grade, pytorch: Errors | None = None) -> Errors:
@@ -35,8 +33,12 @@ def grade_of(error: float) -> Grade | None:
 class Case:
     """Costly things are worked out only when needed: most outputs pass at the grade's floor."""
 
-    def __init__(self, reference: Reference, inputs: list[Any]) -> None:
-        self.reference, self.inputs = reference, inputs
+    def __init__(self, reference: Reference, inputs: list[Any], spread: Spread | None = None) -> None:
+        self.reference, self.inputs, self._spread = reference, inputs, spread
+
+    @classmethod
+    def drawn(cls, reference: Reference, spread: Spread | None = None) -> "Case":
+        return cls(reference, reference.draw(spread), spread)
 
     @functools.cached_property
     def answer(self) -> list[torch.Tensor]:
@@ -60,22 +62,6 @@ class Case:
             return f"PyTorch's own error is {overall:.1e}"
         return errors
 
-    def _slack(self, grade: Grade) -> list[torch.Tensor]:
-        """How far each element moves when the inputs move by a rounding. Opposite moves find both sides of a tie."""
-        slack = [torch.zeros_like(compare.flat(want), dtype=torch.float32) for want in self.answer]
-        discrete = not all(want.is_floating_point() or want.is_complex() for want in self.answer)
-        size = max(_NUDGE[grade], FLOOR["fp32"] if discrete else 0)
-        for seed in (secrets.randbits(62) for _ in range(3)):
-            for nudge in (size, -size):
-                moved = self.reference.answer(self.inputs, nudge, seed)
-                for so_far, now, want in zip(slack, moved, self.answer, strict=True):
-                    if now.shape == want.shape:
-                        compare.widen_slack(so_far, now, want)
-        for moves, want in zip(slack, self.answer, strict=True):
-            if len(moves) and want.is_floating_point():  # three tries leave some elements nearly still by chance
-                moves.clamp_(min=float(moves[:: len(moves) // 100_003 * 2 + 1].median()))
-        return slack
-
     def check(self, name: str, got: Sequence[torch.Tensor], grade: Grade, trust_pytorch: bool = True) -> Check:
         """Without `trust_pytorch`, PyTorch's own error allows nothing: that finds the reference's own grade."""
         if wrong_form := self._wrong_form(got):
@@ -89,11 +75,11 @@ class Case:
             known, limits = self.pytorch, [limit(grade, pytorch) for pytorch in self.pytorch]
         output = _first_beyond(errors, limits)
         if output is not None and not (errors[output].broken and got[output].is_floating_point()):
-            slack = self._slack(grade)
+            slack = conditioning.slack(self.reference, self.inputs, self.answer, grade)
             errors = [compare.measure(*pair, grade) for pair in zip(got, self.answer, slack, strict=True)]
             if trust_pytorch and any(found.broken for found in known or ()):
                 limits = self._allow_pytorchs_misses(limits, slack)
-            output = _first_beyond(errors, limits)
+            output = self._first_unexplained(errors, limits)
         shown = max(range(len(got)), key=lambda place: measured[place].overall) if output is None else output
         detail, mismatch = "" if errors is measured else "within what rounding the inputs explains", None
         if output is not None:
@@ -109,6 +95,15 @@ class Case:
             detail,
             mismatch,
         )
+
+    def _first_unexplained(self, errors: Sequence[Errors], limits: Sequence[Errors]) -> int | None:
+        for place, (found, allowed, want) in enumerate(zip(errors, limits, self.answer, strict=True)):
+            if found.within(allowed):
+                continue
+            times = max(found.overall / allowed.overall, found.worst / allowed.worst)
+            if found.broken or not conditioning.unlucky(self.reference, self.inputs, want, self._spread, place, times):
+                return place
+        return None
 
     def _allow_pytorchs_misses(self, limits: list[Errors], slack: list[torch.Tensor]) -> list[Errors]:
         misses = map(compare.measure, self.reference.at_grade(self.inputs), self.answer, slack)

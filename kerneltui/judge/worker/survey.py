@@ -92,7 +92,7 @@ def _examine(reference: Reference, asked: Precision, main: Reference | None) -> 
         for spread in variation.spreads if floats else ():
             if _handles(reference, variation.name, spread, trivial.try_on if variation.decides else None):
                 break
-    trivial.try_on(Case(reference, reference.draw()))
+    trivial.try_on(Case.drawn(reference))
     trivial.refuse_if_one_passed()
     if reference.weights:
         reference.vary_weights()
@@ -105,7 +105,7 @@ def _examine(reference: Reference, asked: Precision, main: Reference | None) -> 
 def _handles(
     reference: Reference, name: str, spread: Spread | None, then: Callable[[Case], None] | None = None
 ) -> bool:
-    case = Case(reference, reference.draw(spread))
+    case = Case.drawn(reference, spread)
     if isinstance(case.pytorch, str):
         reference.spreads[name] = case.pytorch
         return False
@@ -150,7 +150,7 @@ def _choose_grade(reference: Reference, inputs: list[Any], asked: Precision, mai
     reached = held
     for spread in (None, *SIGNS.spreads):  # on positive values alone, errors cancel
         with suppress(RuntimeError, ValueError):
-            case = Case(reference, spread.redraw(inputs) if spread else inputs)
+            case = Case(reference, spread.redraw(inputs) if spread else inputs, spread)
             outputs = reference.eager(case.inputs)
             checks = ((grade, case.check("", outputs, grade, False)) for grade in GRADES[GRADES.index(reached) :])
             reached = next((grade for grade, check in checks if check.status == "passed"), reached)

@@ -90,7 +90,7 @@ class Trial:
             raise Fault("rejected", "the candidate wrote to the judge's channel") from error
 
     def _try(self, spread: Spread | None) -> tuple[Case, Report]:
-        bench, case = self._bench, Case(self._reference, self._reference.draw(spread))
+        bench, case = self._bench, Case.drawn(self._reference, spread)
         if bench.cramped:
             bench.backend.release_memory()
         report = self._call(self._put(case.inputs), True)
