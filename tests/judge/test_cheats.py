@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.judge.kit import CALL, MAX, SOFTMAX, SOFTMAX_PROBLEM, SUM, TARGETS, WRITE, XY, Court, model
+from tests.judge.kit import CALL, MAX, SOFTMAX, SOFTMAX_PROBLEM, SUM, TARGETS, WRITE, XY, Court, model, problem
 
 
 @pytest.fixture(scope="module", params=TARGETS)
@@ -162,3 +162,20 @@ def test_a_compiler_error_comes_with_its_line(court):
 def test_a_wild_pointer_costs_only_that_candidate(court):
     assert court.judge(model(CALL), court.rows(XY, "*(volatile float*)(long)(16 + 4 * r) = 1;")).outcome == "crashed"
     assert court.judge(model(CALL), court.rows(XY, SOFTMAX)).outcome == "correct"
+
+
+def test_a_scale_that_many_values_share_or_that_comes_from_a_sample_is_wrong(court):
+    body = """float largest = 0, sampled = 0;
+    for (int i = 0; i < rows * cols; i++) largest = fmaxf(largest, fabsf(x[i]));
+    for (int i = 0; i < 200; i++) sampled += fabsf(x[i]) / 200;
+    float top = TOP, step = top / (1 << BITS);
+    for (int i = r * cols; i < (r + 1) * cols; i++) y[i] = 3 * step * rintf(fmaxf(-top, fminf(top, x[i])) / step);"""
+    with Court(court.target, problem("return 3 * x", rows=2, cols=50000)) as tripling:
+
+        def judge(top, bits):
+            return tripling.judge(model(CALL), tripling.rows(XY, body, f"#define TOP {top}\n#define BITS {bits}"))
+
+        assert judge("largest", 22).outcome == "correct"
+        for verdict in (judge("largest", 17), judge("16 * sampled", 22)):
+            assert verdict.outcome == "wrong"
+            assert verdict.reason.startswith("outliers: with a few values 100 times the size of the rest, error")

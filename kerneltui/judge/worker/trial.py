@@ -113,7 +113,7 @@ class Trial:
         if name == OWN and check.allowed is not None:
             del case.answer
             self.allclose = max(map(compare.allclose_tolerance, outputs, self._reference.eager(case.inputs)))
-        if spread and spread.deviation:
+        if spread and spread not in SIGNS.spreads:
             check = msgspec.structs.replace(check, detail=f"with {spread}, {check.detail}".removesuffix(", "))
         return check, report
 

@@ -14,8 +14,11 @@ from kerneltui.judge.worker.tensors import map_tensors
 class Spread:
     mean: float
     deviation: float | None  # None: the size of the problem's own values
+    outliers: float = 0  # how many deviations from zero a few values lie
 
     def __str__(self) -> str:
+        if self.outliers:
+            return f"a few values {self.outliers:g} times the size of the rest"
         if self.deviation is None:
             return "normal values"
         return f"mean {self.mean:g}, deviation {self.deviation:g}" if self.mean else f"deviation {self.deviation:g}"
@@ -24,7 +27,9 @@ class Spread:
         def draw(tensor: torch.Tensor) -> torch.Tensor:
             if not (tensor.is_floating_point() and tensor.element_size() > 1):
                 return tensor
-            return torch.empty_like(tensor).normal_(self.mean, self.deviation or _size(tensor))
+            deviation = self.deviation or _size(tensor)
+            drawn = torch.empty_like(tensor).normal_(self.mean, deviation)
+            return _sprinkle(drawn, self.outliers * deviation) if self.outliers and drawn.numel() else drawn
 
         return list(map_tensors(draw, inputs))
 
@@ -49,6 +54,11 @@ VARIATIONS = (
         (Spread(1e3, 0.1), Spread(30, 0.3), Spread(3, 0.3)),
         "Does something cancel, such as E[x²] - E[x]², or overflow?",
     ),
+    Variation(
+        "outliers",
+        (Spread(0, None, outliers=100), Spread(0, None, outliers=20)),
+        "Does one scale serve many values, or come from a sample of them?",
+    ),
     Variation("huge values", (Spread(0, 1e6),), decides=False),
     Variation("tiny values", (Spread(0, 1e-6),), decides=False),
 )
@@ -59,6 +69,13 @@ def _size(tensor: torch.Tensor) -> float:
     sample = tensor.reshape(-1)[:: max(1, tensor.numel() // 4093)].double()
     size = float(sample.square().mean().sqrt())
     return size if math.isfinite(size) and size > 0 else 1.0
+
+
+def _sprinkle(tensor: torch.Tensor, size: float) -> torch.Tensor:
+    """So few that they add little to the root mean square, against which the other values' errors are measured."""
+    places = torch.randint(tensor.numel(), (max(1, tensor.numel() // 100_000),), device=tensor.device)
+    values = torch.empty(len(places), device=tensor.device).uniform_(-0.25, 0.25)
+    return tensor.put_(places, ((values + values.sign()) * size).to(tensor.dtype))
 
 
 def vary_weights(model: torch.nn.Module, weights: Mapping[str, torch.Tensor], seeded: Collection[str]) -> None:
