@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.judge.kit import CALL, MAX, SUM, TARGETS, XY, Court, model, problem
+from tests.judge.kit import CALL, MAX, SOFTMAX, SUM, TARGETS, XY, Court, model, problem
 
 pytestmark = pytest.mark.parametrize("target", TARGETS, scope="module")
 
@@ -30,6 +30,12 @@ def test_a_sequential_sum_and_one_by_atomics(target):
     forward = "y = x.new_zeros(len(x) + 1)\nkernel.run(x, y, *x.shape)\nreturn y[1:], y[0]"
     with Court(target, problem("return x.sum(1), x.sum()", "torch.rand(rows, cols)", rows=8, cols=65536)) as court:
         assert_correct(court.judge(model(forward), court.rows(XY, body)))
+
+
+def test_a_long_softmax_in_one_accumulator_gets_no_more_than_a_warning(target):
+    with Court(target, problem("return torch.softmax(x, -1)", rows=1, cols=100_000)) as court:
+        assert_correct(verdict := court.judge(model(CALL), court.rows(XY, SOFTMAX)))
+        assert "it is less accurate on small values, as a long sum in one accumulator is" in verdict.warnings
 
 
 def test_integer_bool_and_scalar_inputs_with_matching_infinities_and_an_in_place_reference(target):

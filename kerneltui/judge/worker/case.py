@@ -12,7 +12,7 @@ from kerneltui.judge.worker.reference import Reference
 from kerneltui.judge.worker.tensors import dtype_name
 from kerneltui.judge.worker.variations import Spread
 from kerneltui.records.problem import GRADES, Grade
-from kerneltui.records.verdict import Check, Mismatch
+from kerneltui.records.verdict import Check, CheckStatus, Mismatch
 
 REFERENCE_MULTIPLE = 4
 USELESS_ERROR = 0.05  # where PyTorch is this far off, the inputs are beyond the reference itself
@@ -76,10 +76,12 @@ class Case:
         output = _first_beyond(errors, limits)
         if output is not None and not (errors[output].broken and got[output].is_floating_point()):
             slack = conditioning.slack(self.reference, self.inputs, self.answer, grade)
-            errors = [compare.measure(*pair, grade) for pair in zip(got, self.answer, slack, strict=True)]
             if trust_pytorch and any(found.broken for found in known or ()):
                 limits = self._allow_pytorchs_misses(limits, slack)
-            output = self._first_unexplained(errors, limits)
+            if (unexcused := self._unexcused(got, grade, slack, limits)) is None:
+                return Check(name, "skipped", detail="rounding decides most of the answer")
+            errors, output = unexcused, self._first_unexplained(unexcused, limits)
+        status: CheckStatus = "passed" if output is None else "warned" if self._drifted(errors, limits) else "failed"
         shown = max(range(len(got)), key=lambda place: measured[place].overall) if output is None else output
         detail, mismatch = "" if errors is measured else "within what rounding the inputs explains", None
         if output is not None:
@@ -87,7 +89,7 @@ class Case:
             detail = _explain(errors[output], limits[output], mismatch, got[output], grade, len(got))
         return Check(
             name,
-            "passed" if output is None else "failed",
+            status,
             None if measured[shown].broken and output is not None else _finite(measured[shown].overall),
             limits[shown].overall,
             _finite(measured[shown].worst),
@@ -95,6 +97,40 @@ class Case:
             detail,
             mismatch,
         )
+
+    def _unexcused(
+        self, got: Sequence[torch.Tensor], grade: Grade, slack: list[torch.Tensor], limits: Sequence[Errors]
+    ) -> list[Errors] | None:
+        """The errors that rounding does not explain. None where it decides most of the answer."""
+
+        def beyond(more: list[torch.Tensor]) -> list[Errors]:
+            excuses = map(torch.maximum, slack, more)
+            return [compare.measure(*pair, grade) for pair in zip(got, self.answer, excuses, strict=True)]
+
+        errors = beyond(slack)
+        if (output := _first_beyond(errors, limits)) is None:
+            return errors
+
+        def chaotic(moves: list[torch.Tensor]) -> bool:
+            plausible = errors[output].overall <= 2  # as far as two answers of one size can lie apart
+            return bool(self._spread) and plausible and conditioning.covers_most(moves[output], self.answer[output])
+
+        def could_matter(moves: list[torch.Tensor]) -> bool:
+            return chaotic(moves) or _first_beyond(beyond(moves), limits) is None
+
+        if (jumps := conditioning.jumps(self.reference, self.inputs, self.answer, grade, could_matter)) is None:
+            return errors
+        return None if chaotic(jumps) else beyond(jumps)
+
+    def _drifted(self, errors: Sequence[Errors], limits: Sequence[Errors]) -> bool:
+        if not (self._spread and self._spread.alike):
+            return False
+        drift = conditioning.drift(self.reference)
+        wider = [
+            Errors(max(old.overall, drift), max(old.worst, compare.WORST_OVER_OVERALL * drift), old.broken)
+            for old in limits
+        ]
+        return _first_beyond(errors, wider) is None
 
     def _first_unexplained(self, errors: Sequence[Errors], limits: Sequence[Errors]) -> int | None:
         for place, (found, allowed, want) in enumerate(zip(errors, limits, self.answer, strict=True)):

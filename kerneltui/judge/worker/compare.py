@@ -51,7 +51,7 @@ def _wide(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor.dtype == torch.float64 else tensor.float()
 
 
-def _length(want: torch.Tensor) -> float:
+def length_of(want: torch.Tensor) -> float:
     """The L2 norm of the finite elements."""
     length = float(_norm(torch.stack([_norm(_wide(want[part])) for part in _chunks(want)]).double()))
     if math.isfinite(length):
@@ -66,7 +66,7 @@ def measure(got: torch.Tensor, want: torch.Tensor, slack: torch.Tensor | None = 
         return Errors()
     if not want.is_floating_point():
         return _count_differences(got, want, slack)
-    length = _length(want) or math.sqrt(len(want))  # an answer of zeros has no scale, so errors count as they are
+    length = length_of(want) or math.sqrt(len(want))  # an answer of zeros has no scale, so errors count as they are
     scale = length / math.sqrt(len(want))
     rows = []
     for part in _chunks(want):

@@ -33,6 +33,7 @@ class Reference:
         self.spreads: dict[str, Spread | str | None] = {}  # for each variation, what to draw or why it is skipped
         self.errors: dict[str, list[Errors]] = {}  # PyTorch's own, on each variation
         self.work: dict[str, int] = {}
+        self.longest_sum = 0
         self.outputs: list[torch.Tensor] = []  # on the meta device
         self.new_weights()
 

@@ -124,7 +124,7 @@ def _first_calls(reference: Reference, inputs: list[Any]) -> tuple[int, int]:
         raise InputError("the problem's forward returns no tensor")
     versions = [tensor._version for tensor in tensors.tensors_in(copies)]
     reference.changed_inputs = {place for place, version in enumerate(versions) if version}
-    reference.work = dict(watch.work)
+    reference.work, reference.longest_sum = dict(watch.work), watch.longest_sum
     first = [output.clone() for output in first] if reference.weights else first  # it may return its own state
     del copies
     state = torch.cuda.get_rng_state() if device.type == "cuda" else None, torch.get_rng_state()

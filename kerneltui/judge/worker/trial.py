@@ -130,9 +130,11 @@ class Trial:
                 self._record(Check(variation.name, "skipped", detail=spread))
                 continue
             check, latest = self._check(variation.name, spread)
-            if check.status == "failed" and not variation.decides:
+            if check.status in ("failed", "warned") and not variation.decides:
                 check = msgspec.structs.replace(check, status="warned")
                 self.warnings.append(f"it is not accurate on {variation.name} ({spread})")
+            elif check.status == "warned":
+                self.warnings.append(f"it is less accurate on {variation.name}, as a long sum in one accumulator is")
             self._record(check, f". {variation.advice}" if variation.advice else "")
         self._record(Check("memory", "passed"))
         return first, latest

@@ -23,6 +23,11 @@ class Spread:
             return "normal values"
         return f"mean {self.mean:g}, deviation {self.deviation:g}" if self.mean else f"deviation {self.deviation:g}"
 
+    @property
+    def alike(self) -> bool:
+        """Whether the values, or their exponentials, are nearly equal."""
+        return self.deviation is not None and self.deviation < 1
+
     def redraw(self, inputs: list[Any]) -> list[Any]:
         def draw(tensor: torch.Tensor) -> torch.Tensor:
             if not (tensor.is_floating_point() and tensor.element_size() > 1):

@@ -23,6 +23,8 @@ _FAMILIES = {
     "softmax": re.compile(r"(_safe)?_softmax"),
     "batch norm": re.compile(r".*batch_norm.*"),
 }
+_ALONG_AN_AXIS = re.compile(r"(_safe)?_(log_)?softmax|(log)?cumsum(exp)?")
+_SUMS = re.compile(r"(nan)?sum|mean|(var|std)(_mean)?|logsumexp|.*norm.*|.*loss.*|.*avg_pool.*")
 
 
 class Watch(TorchDispatchMode):
@@ -31,7 +33,7 @@ class Watch(TorchDispatchMode):
     def __init__(self, guard: torch.device | None = None) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.work: Counter[str] = Counter()  # elements handled, by kind of operation
-        self.custom_calls = 0
+        self.custom_calls = self.longest_sum = 0
         self._guard = guard
         self._buffers: list[tuple[torch.Tensor, int, int, tuple[int, ...]]] = []
 
@@ -47,6 +49,7 @@ class Watch(TorchDispatchMode):
         elif not func.is_view and not _NO_WORK.fullmatch(name):
             family = next((family for family, names in _FAMILIES.items() if names.fullmatch(name)), name.strip("_"))
             self.work[family] += max((tensor.numel() for tensor in tensors_in((args, result))), default=0)
+            self.longest_sum = max(self.longest_sum, _terms(name, args, result))
         return result
 
     def _guarded(self, tensor: torch.Tensor, keep_values: bool) -> torch.Tensor:
@@ -72,6 +75,18 @@ class Watch(TorchDispatchMode):
                 if len(hits := (band != _GUARD_BYTE).nonzero()):
                     return f"the kernel wrote up to {int(hits[-1]) + 1} bytes {side} of a tensor of shape {shape}"
         return ""
+
+
+def _terms(name: str, args: Sequence[Any], result: Any) -> int:
+    """How many values the operation adds up for one result, or 0."""
+    operands = tensors_in(args)
+    if name in ("mm", "bmm", "addmm", "baddbmm", "mv", "addmv", "dot"):
+        return operands[-2].shape[-1]
+    if _ALONG_AN_AXIS.fullmatch(name) and operands[0].dim():
+        return int(operands[0].shape[args[1]])
+    if _SUMS.fullmatch(name) and (sizes := [tensor.numel() for tensor in tensors_in(result) if tensor.numel()]):
+        return max((tensor.numel() for tensor in operands), default=0) // min(sizes)
+    return 0
 
 
 def _capturing() -> bool:
