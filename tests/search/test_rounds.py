@@ -30,6 +30,13 @@ async def test_the_best_seeds_the_next_round_and_prompts_know_what_was_tried(new
         assert "Here it is." in await file.text(request.answered.reply)
 
 
+@pytest.mark.parametrize(("speed", "said"), [(2.001, "a tie with its seed"), (1.5, "-25.0% speed over its seed")])
+async def test_the_history_tells_a_tie_from_a_change(new, author, endpoint, speed, said):
+    author.write = lambda prompt: code(idea_of(prompt), f"speed: {2 if 'Write this design' in prompt else speed}")
+    await (await new(rounds=3, ideas=1, beam=1)).run()
+    assert f"{speed:.0%} of eager, {said}" in endpoint.prompts("ideas")[-1]
+
+
 async def test_a_branch_is_judged_while_another_is_still_written(new, author):
     release, write = threading.Event(), author.write
     author.write = lambda prompt: (idea_of(prompt) == "idea 2" and release.wait(60), write(prompt))[1]
