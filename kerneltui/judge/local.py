@@ -1,6 +1,7 @@
 """A judge on a device of this machine."""
 
 import asyncio
+import os
 import signal
 from contextlib import suppress
 
@@ -76,6 +77,9 @@ class LocalJudge:
         return msgspec.structs.replace(verdict, confirmed=confirm, device=self.label)
 
     async def time_compiled(self) -> CompileTimed:
+        for switch in ("TORCH_COMPILE_DISABLE", "TORCHDYNAMO_DISABLE"):
+            if os.environ.get(switch) == "1":  # what ran would be eager, under another name
+                return CompileTimed(None, f"torch.compile is not timed, as {switch} is set")
         self._compiling = worker = await WorkerProcess.start(self._spec, self._card)
         try:
             compiled = (await asyncio.wait_for(worker.ask("compile"), _COMPILE_SECONDS)).compiled

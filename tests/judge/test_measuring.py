@@ -9,15 +9,18 @@ import pytest
 import torch
 
 from kerneltui.hardware import cpu, nvml
+from kerneltui.judge.interface import JudgeSpec
+from kerneltui.judge.local import LocalJudge
 from kerneltui.judge.locks import DeviceLock
 from kerneltui.judge.nvidia_tools import FINISHED, read_counters, read_sanitizer
 from kerneltui.judge.worker import compare, precision, timing
 from kerneltui.judge.worker.backend import Reading
 from kerneltui.judge.worker.own_kernels import occupancy
 from kerneltui.judge.worker.weights import pair
+from kerneltui.records.events import CompileTimed
 from kerneltui.records.hardware import Device
 from kerneltui.records.verdict import Timing
-from tests.judge.kit import CALL, SOFTMAX, XY, Court, model, problem
+from tests.judge.kit import CALL, SOFTMAX, SOFTMAX_PROBLEM, XY, Court, model, problem
 
 CARDS = [nvml.Card(0, "GPU-aa", "A"), nvml.Card(1, "GPU-ab", "A"), nvml.Card(2, "GPU-c", "A")]
 
@@ -86,6 +89,29 @@ def test_overlapping_intervals_are_a_tie():
 def test_occupancy():
     h100 = Device("cuda", "", "", registers_per_unit=65536, threads_per_unit=2048, shared_bytes_per_unit=233472)
     assert [occupancy(h100, *use) for use in ((1024, 64, 0), (256, 32, 0), (128, 32, 120_000))] == [0.5, 1, 0.0625]
+
+
+@pytest.mark.parametrize(("patient", "tries"), [(True, [2, 3, 3, 3, 1, 3]), (False, [2, 3, 1, 3, 1, 3])])
+def test_a_disturbed_timing_is_repeated_twice_at_most(patient, tries):
+    repeats = timing.Repeats(patient)
+
+    def count(disturbances, insist=False):
+        left = list(disturbances)
+        repeats.until_clean(lambda: left.pop(0), str.strip, insist)
+        return len(disturbances) - len(left)
+
+    assert [count("x xx"), count("xxxx"), count("xxxx"), count("xxxx", True), count(" xxx"), count("xxxx")] == tries
+
+
+async def test_torch_compile_is_timed():
+    timed = await LocalJudge(JudgeSpec(problem("return 2 * x + 1"), "cpu")).time_compiled()
+    assert timed.reason == "" and timed.time_ms > 0
+
+
+async def test_eager_is_never_timed_under_the_name_of_torch_compile(monkeypatch):
+    monkeypatch.setenv("TORCH_COMPILE_DISABLE", "1")
+    timed = await LocalJudge(JudgeSpec(SOFTMAX_PROBLEM, "cpu")).time_compiled()
+    assert timed == CompileTimed(None, "torch.compile is not timed, as TORCH_COMPILE_DISABLE is set")
 
 
 def test_other_load_on_the_cores_disturbs_a_timing(monkeypatch):

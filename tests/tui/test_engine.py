@@ -67,7 +67,8 @@ async def export(ui, kind, out):
     await ui.loses("Overwrite")
 
 
-async def test_a_search_is_started_from_home_steered_extended_exported_and_forked(tmp_path):
+async def test_a_search_is_started_from_home_steered_extended_exported_and_forked(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCH_COMPILE_DISABLE", "1")
     (problem := tmp_path / "scale.py").write_text(PROBLEM)
     attempts = itertools.count()
 

@@ -64,6 +64,7 @@ def main() -> None:
     engine = socket.socket(fileno=int(sys.argv[1]))
     engine.set_inheritable(False)
     setup = msgspec.msgpack.decode(wire.receive(engine), type=wire.Setup)
+    gc.disable()  # imports make many objects and no garbage
     # Dispatch modes and the profiler import these on first use, which would cost each runner seconds.
     import torch._dynamo
     import torch._inductor.config
@@ -71,6 +72,7 @@ def main() -> None:
     from kerneltui.judge.worker import cpu, cuda  # noqa: F401
 
     gc.freeze()
+    gc.enable()
     server = ForkServer(setup.spec.target, Path(setup.scratch), engine)
     torch.set_grad_enabled(False)
 

@@ -17,6 +17,7 @@ from kerneltui.judge.worker.backend import Backend, open_backend
 from kerneltui.judge.worker.forkserver import ForkServer
 from kerneltui.judge.worker.reference import Reference
 from kerneltui.judge.worker.tether import Tether
+from kerneltui.judge.worker.timing import Repeats
 from kerneltui.records.problem import Baseline
 
 CROWDED = "other jobs hold the memory that judging needs"
@@ -34,6 +35,7 @@ class Bench:
         self.lock = locks.DeviceLock(setup.card.uuid if setup.card else locks.CPU, waiting)
         self.compiling: int | None = None
         self.waiting = waiting
+        self.repeats = Repeats(patient=bool(setup.card))
         self._server = server
         self._numbers = itertools.count()
         self._spare: Tether | None = None

@@ -1,17 +1,15 @@
 """Times torch.compile, in a process of its own."""
 
 import os
-import statistics
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from kerneltui.judge.worker import loading
-from kerneltui.judge.worker.backend import clock
 from kerneltui.judge.worker.bench import Bench
 from kerneltui.judge.worker.reference import Reference
-from kerneltui.judge.worker.timing import median_time
+from kerneltui.judge.worker.timing import empty_clock_ms, median_time
 from kerneltui.records.events import CompileTimed
 
 
@@ -42,7 +40,7 @@ def time_compiled(bench: Bench) -> CompileTimed:
             model, inputs = torch.compile(reference.model, backend=unlocked), reference.draw()
             model(*reference.safe_copy(inputs))
             with bench.lock.held("alone"):
-                clock_ms = statistics.median(clock(bench.backend, lambda: None) for _ in range(15))
+                clock_ms = empty_clock_ms(bench.backend)
                 return CompileTimed(median_time(bench.backend, model, lambda: reference.safe_copy(inputs), clock_ms))
     except Exception as error:
         if "out of memory" in str(error):

@@ -1,7 +1,6 @@
 """Looks a problem over before anything is spent on it, and measures its baseline."""
 
 import inspect
-import statistics
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -11,11 +10,10 @@ import torch
 
 from kerneltui.judge import sandbox, sizes
 from kerneltui.judge.worker import compare, loading, precision, roofline, tensors
-from kerneltui.judge.worker.backend import clock
 from kerneltui.judge.worker.bench import Bench
 from kerneltui.judge.worker.case import Case, limit
 from kerneltui.judge.worker.reference import Reference
-from kerneltui.judge.worker.timing import TRIES, Lookout, median_time
+from kerneltui.judge.worker.timing import Lookout, empty_clock_ms, median_time
 from kerneltui.judge.worker.variations import OWN, SIGNS, VARIATIONS, WEIGHTS, Spread
 from kerneltui.judge.worker.watch import Watch
 from kerneltui.judge.workspace import PROBLEM_FILE
@@ -45,11 +43,15 @@ def survey(bench: Bench) -> Baseline:
         input_bytes, output_bytes = max(input_bytes, needed[0]), max(output_bytes, needed[1])
     bench.backend.release_memory()
     bench.share(input_bytes, output_bytes)
+
+    def measure() -> tuple[Baseline, str]:
+        lookout = Lookout(bench.card, bench.our_processes())
+        return _measure(bench, main), lookout.disturbance()
+
     with bench.timing():
-        for _ in range(TRIES):
-            lookout, baseline = Lookout(bench.card, bench.our_processes()), _measure(bench, main)
-            if not (disturbed := lookout.disturbance()):
-                return baseline
+        baseline, disturbed = bench.repeats.until_clean(measure, lambda one: one[1], insist=True)
+    if not disturbed:
+        return baseline
     note = f"PyTorch's time and the hardware limit may read too slow: {disturbed}"
     return msgspec.structs.replace(baseline, notes=(*baseline.notes, note))
 
@@ -197,7 +199,7 @@ def _sample(tensor: torch.Tensor) -> torch.Tensor:
 
 def _measure(bench: Bench, shape: dict[str, str]) -> Baseline:
     backend, reference = bench.backend, bench.references[0]
-    bench.clock_ms = statistics.median(clock(backend, lambda: None) for _ in range(15))
+    bench.clock_ms = empty_clock_ms(backend)
     inputs = reference.draw()
     eager_ms = median_time(backend, reference.model, lambda: reference.safe_copy(inputs), bench.clock_ms)
     loose_ms = None

@@ -5,12 +5,12 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 import psutil
 
 from kerneltui.hardware import cpu, nvml
-from kerneltui.judge.worker.backend import Backend, Reading
+from kerneltui.judge.worker.backend import Backend, Reading, clock
 
 TRIES = 3  # of a timing that is disturbed
 WARM_UP = 3
@@ -18,6 +18,8 @@ FEWEST, MOST = 9, 60
 _FREE_HOST_MS = 0.3
 _RESOLUTION_MS = 0.0002
 _DRIFT = 0.002  # medians of one kernel differ by this much from run to run, however many calls each has
+
+_Timed = TypeVar("_Timed")
 
 
 def interval(times: Sequence[float], clock_ms: float) -> tuple[float, float, float]:
@@ -67,11 +69,29 @@ class Series:
         return max(0.0, least - _FREE_HOST_MS) if self.lead else 0.0
 
 
+def empty_clock_ms(backend: Backend) -> float:
+    return statistics.median(clock(backend, lambda: None) for _ in range(15))
+
+
 def median_time(backend: Backend, model: Callable[..., Any], inputs: Callable[[], list[Any]], clock_ms: float) -> float:
     series, started = Series(), time.perf_counter()
     while not enough(len(series.times), time.perf_counter() - started, 0.2):
         series.call(backend, model, inputs())
     return interval(series.times, clock_ms)[0]
+
+
+class Repeats:
+    """Tries a disturbed timing again. On the CPU all builds wait meanwhile, so one that stays busy is spared."""
+
+    def __init__(self, patient: bool) -> None:
+        self._patient, self._stays_busy = patient, False
+
+    def until_clean(self, attempt: Callable[[], _Timed], disturbed: Callable[[_Timed], str], insist: bool) -> _Timed:
+        result = attempt()
+        for _ in range(TRIES - 1 if insist or self._patient or not self._stays_busy else 0):
+            result = attempt() if disturbed(result) else result
+        self._stays_busy = bool(disturbed(result))
+        return result
 
 
 class Lookout:

@@ -47,7 +47,7 @@ class Trial:
                 self._reject("forward calls no kernel of the candidate's own, so PyTorch does the work")
             self._reject_if_nothing_replaced(latest.work)
         self._check_weights()
-        result = self._time(TIMING_SECONDS * (3 if thorough else 1))
+        result = self._time(thorough)
         replays_graph = self._profile()
         if self._bench.spec.require_kernel:
             self._check_own_kernels(first, latest, replays_graph)
@@ -185,14 +185,12 @@ class Trial:
         limits = [limit(self._reference.grade, pytorch) for pytorch in known]
         return all(map(compare.close, got, eager, limits))
 
-    def _time(self, budget: float) -> Timing:
+    def _time(self, thorough: bool) -> Timing:
         if self._bench.cramped:
             self._bench.backend.release_memory()
+        budget, repeats = TIMING_SECONDS * (3 if thorough else 1), self._bench.repeats
         with self._bench.timing():
-            for _ in range(timing.TRIES):
-                result = self._time_once(budget)
-                if not result.disturbed:
-                    break
+            result = repeats.until_clean(lambda: self._time_once(budget), lambda one: one.disturbed, thorough)
         if result.disturbed:
             self.warnings.append(f"the timing was disturbed: {result.disturbed}")
         self._record(Check(TIMED, "passed", detail=f"{result.samples} calls, each on new values"))
