@@ -48,7 +48,7 @@ def fastest(findings: list[Finding]) -> list[Finding]:
 async def audit(
     problems: Sequence[LoadedProblem], target: Target, top: int | None, compiled: bool, note: Callable[[str], None]
 ) -> list[list[Finding] | None]:
-    """The findings on each problem's `top` likeliest entries, or on all. A problem that cannot run gives None."""
+    """Judges the likeliest entries, `top` at a time until one is correct, or all. None: the problem cannot run."""
     parts, include_dirs, room = Parts(), load_settings().include_dirs, asyncio.Semaphore(AT_ONCE[target])
 
     async def one(loaded: LoadedProblem) -> list[Finding] | None:
@@ -63,10 +63,13 @@ async def audit(
                 shelf = shelf.fitting(baseline.device)
                 for why in shelf.skipped:
                     note(f"{name}: skipped {why}")
-                entries = shelf.favourites(top) if top else list(shelf.entries.values())
-                builder = parts.builder(baseline.device, include_dirs)
-                builds = await asyncio.gather(*(builder.build(entry.candidate) for entry in entries))
-                verdicts = [build.failure or await judges.judge(build) for build in builds]
+                builder, entries, verdicts = parts.builder(baseline.device, include_dirs), [], list[Verdict]()
+                waiting = shelf.favourites(len(shelf.entries)) if top else list(shelf.entries.values())
+                while waiting and not any(verdict.speedup for verdict in verdicts):
+                    batch, waiting = waiting[:top], waiting[top:] if top else []
+                    builds = await asyncio.gather(*(builder.build(entry.candidate) for entry in batch))
+                    verdicts += [build.failure or await judges.judge(build) for build in builds]
+                    entries += batch
                 compiled_ms = None
                 with suppress(JudgeLostError, DeviceBusyError):
                     compiled_ms = (await judges.time_compiled()).time_ms if compiled and entries else None

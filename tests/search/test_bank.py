@@ -1,8 +1,9 @@
 import pytest
 
+from kerneltui.judge.problem import load_problem
 from kerneltui.records import events as ev
 from kerneltui.records.errors import InputError
-from kerneltui.search import bank
+from kerneltui.search import audit, bank
 from kerneltui.search.deposit import deposit
 from kerneltui.search.launch import Changes, change_session
 from kerneltui.search.plan import plan_next_round
@@ -112,3 +113,16 @@ async def test_the_user_s_own_kernel_seeds_round_0_even_if_the_bank_is_faster(ne
     mine = (bank.user_bank() / "twice" / "cpu" / "mine").rename(bank.user_bank() / "mine")
     session = await (await new(rounds=1, beam=1, new={"seeds": (mine,)})).run()
     assert session.rounds[0].seeds == (session.seed, "b1")
+
+
+@pytest.mark.parametrize(("top", "judged"), [(1, ["best", "second"]), (3, ["best", "second", "third"]), (None, [])])
+async def test_judging_the_bank_goes_past_entries_that_fail_here(monkeypatch, top, judged):
+    names = ["best", "second", "third", "fourth"]
+    for place, name in enumerate(names):
+        shelve(name, None, *["verdict: wrong"] * (name == "best"))
+        with (bank.user_bank() / "twice/cpu" / name / "entry.toml").open("a") as card:
+            card.write(f"speedup = {9 - place}\n")
+    monkeypatch.setattr(audit, "Parts", Doubles)
+    loaded = load_problem(str(bank.user_bank() / "twice/problem.py"))
+    [findings] = await audit.audit([loaded], "cpu", top, False, print)
+    assert [finding.entry for finding in findings] == (judged or sorted(names))
