@@ -185,7 +185,9 @@ def set_up(dev: bool, locked: bool) -> None:
     constraints = VENV / "constraints.txt"
     constraints.write_text("\n".join(pins(LOCK.read_text(), kept)) + "\n")
     say("installing kerneltui" + (" and what it needs" if kept else " and torch, which can take some minutes"))
-    pip_install("--constraint", str(constraints), "--editable", f"{ROOT}[dev]" if dev else str(ROOT))
+    # CI imports a small part of what it installs, so compiling all of it would be wasted.
+    lazy = ["--no-compile"] if locked and not sys.dont_write_bytecode else []
+    pip_install(*lazy, "--constraint", str(constraints), "--editable", f"{ROOT}[dev]" if dev else str(ROOT))
     # pip takes a lender's copy of a package as installed, but its program is not in our folder.
     programs = {**PROGRAMS, **DEV_PROGRAMS} if dev else PROGRAMS
     if borrowed := [package for program, package in programs.items() if not (VENV / "bin" / program).exists()]:
