@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.judge.kit import CALL, MAX, SOFTMAX, SUM, TARGETS, XY, Court, model, problem
+from tests.judge.kit import CALL, MAX, SUM, TARGETS, XY, Court, model, problem
 
 pytestmark = pytest.mark.parametrize("target", TARGETS, scope="module")
 
@@ -32,10 +32,12 @@ def test_a_sequential_sum_and_one_by_atomics(target):
         assert_correct(court.judge(model(forward), court.rows(XY, body)))
 
 
-def test_a_long_softmax_in_one_accumulator_gets_no_more_than_a_warning(target):
-    with Court(target, problem("return torch.softmax(x, -1)", rows=1, cols=100_000)) as court:
-        assert_correct(verdict := court.judge(model(CALL), court.rows(XY, SOFTMAX)))
-        assert "it is less accurate on small values, as a long sum in one accumulator is" in verdict.warnings
+def test_a_sum_that_drifts_in_one_accumulator_gets_no_more_than_a_warning(target):
+    body = "float sum = 0; for (int c = r * cols; c < (r + 1) * cols; c++) sum += x[c] * x[c]; y[r] = sum;"
+    forward = "y = x.new_empty(len(x))\nkernel.run(x, y, *x.shape)\nreturn y"
+    with Court(target, problem("return x.square().sum(1)", rows=2, cols=32768)) as court:
+        assert_correct(verdict := court.judge(model(forward), court.rows(XY, body)))
+        assert "it is less accurate on large mean, as a long sum in one accumulator is" in verdict.warnings
 
 
 def test_integer_bool_and_scalar_inputs_with_matching_infinities_and_an_in_place_reference(target):
