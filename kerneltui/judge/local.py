@@ -80,7 +80,8 @@ class LocalJudge:
         for switch in ("TORCH_COMPILE_DISABLE", "TORCHDYNAMO_DISABLE"):
             if os.environ.get(switch) == "1":  # what ran would be eager, under another name
                 return CompileTimed(None, f"torch.compile is not timed, as {switch} is set")
-        self._compiling = worker = await WorkerProcess.start(self._spec, self._card)
+        async with self._turn:  # a judgement under way would not know of this process, and would time beside it
+            self._compiling = worker = await WorkerProcess.start(self._spec, self._card)
         try:
             compiled = (await asyncio.wait_for(worker.ask("compile"), _COMPILE_SECONDS)).compiled
             assert compiled

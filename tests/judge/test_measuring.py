@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from kerneltui.hardware import cpu, nvml
-from kerneltui.judge.interface import JudgeSpec
+from kerneltui.judge.interface import Build, JudgeSpec
 from kerneltui.judge.local import LocalJudge
 from kerneltui.judge.locks import DeviceLock
 from kerneltui.judge.nvidia_tools import FINISHED, read_counters, read_sanitizer
@@ -17,9 +17,11 @@ from kerneltui.judge.worker import compare, precision, timing
 from kerneltui.judge.worker.backend import Reading
 from kerneltui.judge.worker.own_kernels import occupancy
 from kerneltui.judge.worker.weights import pair
+from kerneltui.judge.worker_process import WorkerProcess
+from kerneltui.records.candidate import Candidate
 from kerneltui.records.events import CompileTimed
 from kerneltui.records.hardware import Device
-from kerneltui.records.verdict import Timing
+from kerneltui.records.verdict import Timing, Verdict
 from tests.judge.kit import CALL, SOFTMAX, SOFTMAX_PROBLEM, XY, Court, model, problem
 
 CARDS = [nvml.Card(0, "GPU-aa", "A"), nvml.Card(1, "GPU-ab", "A"), nvml.Card(2, "GPU-c", "A")]
@@ -106,6 +108,31 @@ def test_a_disturbed_timing_is_repeated_twice_at_most(patient, tries):
 async def test_torch_compile_is_timed():
     timed = await LocalJudge(JudgeSpec(problem("return 2 * x + 1"), "cpu")).time_compiled()
     assert timed.reason == "" and timed.time_ms > 0
+
+
+async def test_torch_compile_starts_only_between_judgements_so_that_each_can_hold_it_still(monkeypatch):
+    log, judging, may_end = [], asyncio.Event(), asyncio.Event()
+
+    async def ask(task, **fields):
+        if task == "judge":
+            judging.set()
+            await may_end.wait()
+        log.append(task)
+        return SimpleNamespace(baseline=True, verdict=Verdict("wrong"), compiled=CompileTimed(1.0))
+
+    async def start(spec, card):
+        log.append("process")
+        return SimpleNamespace(ask=ask, alive=True, pid=None, close=lambda: asyncio.sleep(0))
+
+    monkeypatch.setattr(WorkerProcess, "start", start)
+    judge = LocalJudge(JudgeSpec(SOFTMAX_PROBLEM, "cpu"))
+    async with asyncio.TaskGroup() as tasks:
+        tasks.create_task(judge.judge(Build(Candidate("", ""))))
+        await judging.wait()
+        tasks.create_task(judge.time_compiled())
+        await asyncio.sleep(0)
+        may_end.set()
+    assert log == ["process", "start", "judge", "process", "compile"]
 
 
 async def test_eager_is_never_timed_under_the_name_of_torch_compile(monkeypatch):
