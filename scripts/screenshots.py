@@ -52,11 +52,11 @@ def steps(session):
     return len(session.lineage(session.best)) if session.best else 0
 
 
-SEARCHES = ("conv2d", "attention", "matmul_fp32", "layernorm", "mlp_norm", "conv_relu_pool", "matmul_fp16", "softmax")
+SEARCHES = ("conv2d", "attention", "layernorm", "mlp_norm", "conv_relu_pool", "matmul_fp16", "softmax")
 SHOTS = [
     Shot("search", ("attention", "conv2d", "softmax"), (160, 45)),
     Shot("bank", ("softmax-bank",)),
-    Shot("mid-search", ("matmul_fp32", "conv2d", "softmax"), midway=True),
+    Shot("mid-search", ("conv_relu_pool", "conv2d", "softmax"), midway=True),
     Shot("wide", ("layernorm", "softmax"), (200, 60)),
     Shot("small", ("softmax",), (80, 24)),
     Shot("diff", ("mlp_norm", "softmax"), keys=("d",), branch=improvement),
