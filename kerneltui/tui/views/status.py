@@ -132,7 +132,7 @@ def _gate(session: Session, plan: Plan | None, keymap: Keymap, left: float | Non
     elif gate and gate.held:
         when = [
             (f"◐ Round {number} is held", "warn bold"),
-            (f" until {figures.clock(left)} pass without a key", "muted"),
+            (f": it starts in {figures.clock(left)} without a key", "muted"),
         ]
     else:
         when = [(f"◐ Round {number} in {figures.clock(left)}", "warn bold"), (" (any key holds it)", "muted")]
