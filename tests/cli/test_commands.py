@@ -55,7 +55,7 @@ def wait_for(condition):
     deadline = time.monotonic() + 200
     while not condition():
         assert time.monotonic() < deadline
-        time.sleep(0.05)
+        time.sleep(0.5)
 
 
 def test_a_hint_reaches_the_prompts_a_pruned_branch_never_seeds_and_a_promoted_one_does():

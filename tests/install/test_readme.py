@@ -65,11 +65,11 @@ class Terminal:
         command = [self.folder / ".venv/bin/kerneltui", "list", "--json"]
         return json.loads(subprocess.check_output(command, env=self.environment))
 
-    def wait(self, condition):
+    def wait(self, condition, pause=0.3):
         deadline = time.monotonic() + 200
         while not condition():
             assert time.monotonic() < deadline, self.screen()
-            time.sleep(0.3)
+            time.sleep(pause)
 
     def ended(self):
         return self.status.exists() and self.status.read_text().strip()
@@ -81,7 +81,8 @@ class Terminal:
         self.tmux("new-session", "-d", "-x", "120", "-y", "40", line)
         self.wait(lambda: self.ended() or self.tmux("display", "-p", "#{alternate_on}").strip() == "1")
         if not self.ended():
-            self.wait(lambda: all(session["state"] in ("done", "stopped") for session in self.sessions()))
+            # Each look starts Python, on cores that the search needs.
+            self.wait(lambda: all(session["state"] in ("done", "stopped") for session in self.sessions()), pause=4)
             self.wait(lambda: "softmax" in self.screen() or any(word in self.screen() for word in words[2:]))
             self.tmux("send-keys", "q")
             self.wait(self.ended)

@@ -32,7 +32,10 @@ def reference_of(tmp_path, monkeypatch):
         reference.outputs = reference.eager(reference.draw())
         return reference
 
-    return make
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # beside other tests, more would mostly wait for each other
+    yield make
+    torch.set_num_threads(threads)
 
 
 @pytest.fixture
