@@ -99,7 +99,7 @@ async def create_session(
     except (ValueError, msgspec.ValidationError) as error:
         raise InputError(str(error)) from None
     if not models and new.stage is None:
-        config = _for_bank(problem, config, rounds_given=new.config.get("rounds") is not None)
+        config = _for_bank(problem, config, rounds_given="rounds" in choices)
     seeds += [load_candidate(seed, target) for seed in new.seeds]
     if not all(hint.strip() for hint in new.hints):
         raise InputError("a hint is empty")

@@ -126,3 +126,10 @@ async def test_judging_the_bank_goes_past_entries_that_fail_here(monkeypatch, to
     loaded = load_problem(str(bank.user_bank() / "twice/problem.py"))
     [findings] = await audit.audit([loaded], "cpu", top, False, print)
     assert [finding.entry for finding in findings] == (judged or sorted(names))
+
+
+async def test_rounds_from_the_environment_bound_a_replay_too(new, monkeypatch):
+    shelve("port")
+    shelve("better", "port")
+    monkeypatch.setenv("KERNELTUI_ROUNDS", "1")
+    assert len((await (await new(models=(), rounds=None)).run()).branches) == 1
