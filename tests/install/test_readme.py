@@ -49,8 +49,10 @@ class Terminal:
             "PYTHON": sys.executable,
             "SHELL": "/bin/sh",
             "OPENAI_API_KEY": "for-the-loopback-endpoint",
-            **{f"KERNELTUI_{name}": "1" for name in ("ROUNDS", "IDEAS", "BRANCHES")},
+            **{f"KERNELTUI_{name}": "1" for name in ("ROUNDS", "IDEAS", "BRANCHES", "BEAM")},
             "KERNELTUI_GATE": "0",
+            "KERNELTUI_TUNE": "0",
+            "OMP_NUM_THREADS": "1",  # beside other tests, more would spin at their barriers
             "KERNELTUI_TARGET": "cpu",
         }
 
