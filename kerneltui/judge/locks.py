@@ -14,9 +14,14 @@ CPU = "cpu"
 _POLL_SECONDS = 0.005
 
 
+def folder() -> Path:
+    """A fixed one by default, since TMPDIR differs between users."""
+    return Path(os.environ.get("KERNELTUI_LOCKS") or "/tmp").absolute()
+
+
 def _open(name: str) -> int:
-    # A fixed folder, since TMPDIR differs between users. Read-only, since the file may be another user's.
-    path = Path(os.environ.get("KERNELTUI_LOCKS", "/tmp"), f"kerneltui-{name.replace('/', '-')}.lock")
+    """Read-only, since the file may be another user's."""
+    path = folder() / f"kerneltui-{name.replace('/', '-')}.lock"
     with suppress(FileExistsError):
         made = os.open(path, os.O_CREAT | os.O_EXCL | os.O_RDONLY)
         os.fchmod(made, 0o444)

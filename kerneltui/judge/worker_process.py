@@ -15,7 +15,7 @@ import msgspec
 import kerneltui
 from kerneltui.hardware.nvml import Card
 from kerneltui.hardware.toolchain import find_nvcc
-from kerneltui.judge import sandbox, wire
+from kerneltui.judge import locks, sandbox, wire
 from kerneltui.judge.interface import DeviceBusyError, JudgeLostError, JudgeSpec
 from kerneltui.judge.process import signal_group
 from kerneltui.judge.text import read_log
@@ -33,6 +33,7 @@ def worker_environment(scratch: Path, card: Card | None) -> dict[str, str]:
         "PYTHONUSERBASE": site.getuserbase(),
         "PATH": os.pathsep.join([*os.get_exec_path(), str(Path(sys.executable).parent)]),  # for ninja
         "CUDA_VISIBLE_DEVICES": card.uuid if card else "",
+        "KERNELTUI_LOCKS": str(locks.folder()),
         "TORCHINDUCTOR_COMPILE_THREADS": "1",
         "GOMP_SPINCOUNT": "20000",  # idle threads must not spin into the other process's timing
     }

@@ -17,7 +17,7 @@ from kerneltui.judge.worker import compare, precision, timing
 from kerneltui.judge.worker.backend import Reading
 from kerneltui.judge.worker.own_kernels import occupancy
 from kerneltui.judge.worker.weights import pair
-from kerneltui.judge.worker_process import WorkerProcess
+from kerneltui.judge.worker_process import WorkerProcess, worker_environment
 from kerneltui.records.candidate import Candidate
 from kerneltui.records.events import CompileTimed
 from kerneltui.records.hardware import Device
@@ -103,6 +103,12 @@ def test_a_disturbed_timing_is_repeated_twice_at_most(patient, tries):
         return len(disturbances) - len(left)
 
     assert [count("x xx"), count("xxxx"), count("xxxx"), count("xxxx", True), count(" xxx"), count("xxxx")] == tries
+
+
+def test_a_judge_takes_its_locks_in_the_chosen_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("KERNELTUI_LOCKS", ".")
+    assert worker_environment(tmp_path / "scratch", None)["KERNELTUI_LOCKS"] == str(tmp_path)
 
 
 async def test_torch_compile_is_timed():
