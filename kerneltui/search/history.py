@@ -42,9 +42,10 @@ def _outcome(session: Session, idea: Idea) -> str:
     best = best_of(session, idea)
     if best and best.verdict and (timing := best.verdict.timing):
         said = f"{best.id} {timing.time_ms:.4g} ms, {timing.speedup:.0%} of eager"
-        if (seed := session.branches.get(idea.parent or "")) and seed.verdict and (before := seed.verdict.timing):
+        change, seed = gain(session, idea), session.branches.get(idea.parent or "")
+        if change is not None and seed and seed.verdict and (before := seed.verdict.timing):
             tie = not (timing.beats(before) or before.beats(timing))
-            said += ", a tie with its seed" if tie else f", {gain(session, idea) or 0:+.1%} speed over its seed"
+            said += ", a tie with its seed" if tie else f", {change:+.1%} speed over its seed"
     elif verdicts:
         said = f"never correct ({verdicts[-1].outcome}: {clip(verdicts[-1].reason, 140)})"
     else:

@@ -79,7 +79,8 @@ def test_check_runs_every_tool_and_fails_if_any_does(failing, tmp_path):
     command = ["sh", tmp_path / "check", "-k", "x"]
     done = subprocess.run(command, env=os.environ | {"PYTHON": "true"}, capture_output=True, text=True)
     tests = "pytest -n 3 --dist loadfile --no-loadscope-reorder -k x"
-    assert set(done.stdout.splitlines()) == {"ruff check .", "ruff format --check .", "mypy", "lint-imports", tests}
+    said = done.stdout.splitlines()
+    assert said[:3] == ["ruff check .", "ruff format --check .", "lint-imports"] and sorted(said[3:]) == ["mypy", tests]
     assert done.returncode == bool(failing)
     assert failing in done.stderr
 

@@ -103,11 +103,11 @@ class Case:
     ) -> list[Errors] | None:
         """The errors that rounding does not explain. None where it decides most of the answer."""
 
-        def beyond(more: list[torch.Tensor]) -> list[Errors]:
-            excuses = map(torch.maximum, slack, more)
+        def beyond(more: list[torch.Tensor] | None = None) -> list[Errors]:
+            excuses = slack if more is None else map(torch.maximum, slack, more)
             return [compare.measure(*pair, grade) for pair in zip(got, self.answer, excuses, strict=True)]
 
-        errors = beyond(slack)
+        errors = beyond()
         if (output := _first_beyond(errors, limits)) is None:
             return errors
 
