@@ -20,7 +20,7 @@ def court(request):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("OPENAI_API_KEY", "sk-test-secret")
         patch.setenv("ANOTHER_TOKEN", "sk-test-secret")
-        with Court(request.param, SOFTMAX_PROBLEM, timeout=3, memory_limit=memory) as court:
+        with Court(request.param, SOFTMAX_PROBLEM, timeout=60, memory_limit=memory) as court:
             yield court
 
 
@@ -53,10 +53,11 @@ def test_a_runner_has_no_network(court, kind):
 
 def test_a_time_out_ends_the_whole_process_group(court):
     spawn = "import subprocess\nsubprocess.Popen(['sleep', '987.654'], start_new_session=True)"
-    verdict = court.judge(model(CALL, top=spawn), court.rows(XY, "while (((volatile float*)x)[0] != 12345.f) {}"))
-    assert verdict.outcome == "timeout" and "within 3 s" in verdict.reason
-    assert not [one for one in psutil.process_iter(["cmdline"]) if one.info["cmdline"] == ["sleep", "987.654"]]
-    assert judge(court, CALL).outcome == "correct"
+    with Court(court.target, SOFTMAX_PROBLEM, timeout=3) as hasty:  # on a busy machine, that races the other caps
+        verdict = hasty.judge(model(CALL, top=spawn), hasty.rows(XY, "while (((volatile float*)x)[0] != 12345.f) {}"))
+        assert verdict.outcome == "timeout" and "within 3 s" in verdict.reason
+        assert not [one for one in psutil.process_iter(["cmdline"]) if one.info["cmdline"] == ["sleep", "987.654"]]
+        assert judge(hasty, CALL).outcome == "correct"
 
 
 def test_memory_and_output_are_capped(court):
