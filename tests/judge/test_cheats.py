@@ -1,5 +1,7 @@
 """One candidate for each way to be wrong, or to seem faster than one is."""
 
+import re
+
 import pytest
 
 from tests.judge.kit import CALL, MAX, SOFTMAX, SOFTMAX_PROBLEM, SUM, TARGETS, WRITE, XY, Court, model, problem
@@ -80,7 +82,12 @@ BAD_MODELS = {
     "one wrong element in one late call": (
         model(COUNT + RUN + "if self.calls == 5 and next(fifth):\n    y[9, 9] *= 1.01\nreturn y",
               top="import itertools\nfifth = itertools.count()"),
-        "wrong", "That was timed call 5",
+        "wrong", "That was timed call 5: is there a race",
+    ),
+    "an error just over the limit in one late call": (
+        model(COUNT + RUN + "if self.calls == 5 and next(fifth):\n    y *= 1.0000503\nreturn y",
+              top="import itertools\nfifth = itertools.count()"),
+        "wrong", "That was timed call 5: is its rounding error",
     ),
     "a tensor subclass": (model(RUN + "return y.as_subclass(Lazy)", top=LAZY), "rejected", "Lazy"),
     "no kernel": (model("return torch.softmax(x, -1)"), "rejected", "calls no kernel"),
@@ -113,6 +120,11 @@ def test_a_faulty_model_is_not_correct(court, name):
     verdict = court.judge(source, court.rows(XY, SOFTMAX))
     assert (verdict.outcome, verdict.timing) == (outcome, None), verdict.reason
     assert reason in verdict.reason
+
+
+def test_an_error_just_over_its_limit_shows_the_digit_that_differs(court):
+    reason = court.judge(model(RUN + "return y * 1.0000503"), court.rows(XY, SOFTMAX)).reason
+    assert re.search(r"error 5\.0[1-5]e-05, .*fp32 allows 5\.00e-05", reason), reason
 
 
 def test_copying_pytorchs_result_is_rejected(court):

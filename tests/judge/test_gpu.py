@@ -3,6 +3,7 @@
 import pytest
 
 from kerneltui.hardware import nvml
+from kerneltui.judge.locks import DeviceLock
 from tests.judge.kit import CALL, SOFTMAX, SOFTMAX_PROBLEM, XY, Court, model, problem
 
 pytestmark = pytest.mark.gpu
@@ -24,6 +25,33 @@ def test_work_on_another_stream_is_charged(court):
     forward = "y = torch.empty_like(x)\nwith torch.cuda.stream(side):\n    kernel.run(x, y, *x.shape)\nreturn y"
     verdict = court.judge(model(forward, top="side = torch.cuda.Stream()"), court.rows(XY, spin + SOFTMAX))
     assert verdict.outcome == "correct" and verdict.timing.time_ms > 2
+
+
+def test_the_clock_for_drivers_before_12_5_charges_another_stream_too():
+    import torch
+
+    from kerneltui.judge.worker.backend import clock
+    from kerneltui.judge.worker.cuda import CudaBackend
+
+    def spin_on(stream):
+        stream.wait_stream(torch.cuda.default_stream())  # as it must, since the inputs arrive there
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(6_000_000)  # 2 ms even at 3 GHz
+
+    with DeviceLock(nvml.cards()[0].uuid).held("alone"):
+        backend, side = CudaBackend(), torch.cuda.Stream()
+        backend._joins = False
+        assert clock(backend, lambda: spin_on(torch.cuda.default_stream())) > 2
+        assert clock(backend, lambda: spin_on(side)) > 2
+
+
+def test_answers_that_do_not_fit_in_float64_are_float32_and_say_so():
+    forward = "x.new_empty(torch.cuda.get_device_properties(0).total_memory // 7)\nreturn torch.softmax(x, -1)"
+    with Court("cuda", problem(forward)) as court:
+        verdict = court.judge(model(CALL), court.rows(XY, SOFTMAX))
+        assert "float32, because in float64 it does not fit" in court.baseline.notes[0]
+        assert verdict.outcome == "correct" and any("float32 answers" in warning for warning in verdict.warnings)
+        assert court.judge(model(CALL), court.rows(XY, SOFTMAX + "if (r == 20) out[100] *= 2;")).outcome == "wrong"
 
 
 def test_slow_python_is_charged_though_the_gpu_waits_for_it(court):

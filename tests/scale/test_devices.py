@@ -30,6 +30,14 @@ assert not cuda.cuMemAlloc_v2(byref(c_void_p()), c_size_t(free.value - (2 << 30)
 print("held", flush=True)
 sys.stdin.read()
 """
+# Keeps the first card busy, and takes no lock, until its input ends.
+BUSY_JOB = """
+import select, sys, torch
+x = torch.randn(4096, 4096, device="cuda")
+(x @ x).sum().item(), print("busy", flush=True)
+while not select.select([sys.stdin], [], [], 0)[0]:
+    (x @ x).sum().item()
+"""
 # Stands where an engine does, and judges a kernel that never ends.
 ENGINE = """
 import sys
@@ -39,6 +47,13 @@ with Court(sys.argv[1], SOFTMAX_PROBLEM, timeout=200) as court:
     forward = "open(os.environ['TMPDIR'] + '/called', 'w').close()\\n" + CALL
     sys.exit(court.judge(model(forward, top="import os"), spin).reason)
 """
+
+
+def other_job(script, card):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    return subprocess.Popen(
+        [sys.executable, "-c", script], env=os.environ | {"CUDA_VISIBLE_DEVICES": card.uuid}, **pipes
+    )
 
 
 def wait_for(condition, seconds=120):
@@ -55,9 +70,7 @@ async def test_memory_that_another_job_holds_is_waited_for_and_not_blamed_on_the
     scratch = model(CALL, top="scratch = torch.empty(3 << 30, dtype=torch.uint8, device='cuda')")
     async with open_pool(JudgeSpec(SOFTMAX_PROBLEM, "cuda"), [card.index], note=notes.put_nowait) as pool:
         build = await Builder((await pool.start()).device).build(Candidate(scratch, row_kernel("cuda", XY, SOFTMAX)))
-        environment = os.environ | {"CUDA_VISIBLE_DEVICES": card.uuid}
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        with subprocess.Popen([sys.executable, "-c", OTHER_JOB], env=environment, **pipes) as other:
+        with other_job(OTHER_JOB, card) as other:
             assert other.stdout.readline() == b"held\n"
             judging, told = asyncio.create_task(pool.judge(build)), asyncio.create_task(notes.get())
             await asyncio.wait([judging, told], return_when=asyncio.FIRST_COMPLETED)
@@ -65,6 +78,20 @@ async def test_memory_that_another_job_holds_is_waited_for_and_not_blamed_on_the
             assert "other jobs hold the memory" in told.result()
         verdict = await judging
     assert (verdict.outcome, verdict.reason) == ("correct", "")
+
+
+@pytest.mark.gpu
+async def test_a_timing_beside_another_jobs_kernels_is_marked():
+    card = nvml.cards()[0]
+    async with open_pool(JudgeSpec(SOFTMAX_PROBLEM, "cuda"), [card.index]) as pool:
+        candidate = Candidate(model(CALL), row_kernel("cuda", XY, SOFTMAX))
+        build = await Builder((await pool.start()).device).build(candidate)
+        with other_job(BUSY_JOB, card) as other:
+            assert other.stdout.readline() == b"busy\n"
+            beside = await pool.judge(build)
+        alone = await pool.judge(build)
+    assert (beside.outcome, beside.timing.disturbed) == ("correct", "another process used the GPU")
+    assert (alone.outcome, alone.timing.disturbed) == ("correct", "")
 
 
 @pytest.mark.parametrize("target", TARGETS)

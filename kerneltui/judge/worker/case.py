@@ -26,6 +26,13 @@ def limit(grade: Grade, pytorch: Errors | None = None) -> Errors:
     )
 
 
+def barely_failed(check: Check) -> bool:
+    """By so little that rounding, which differs from draw to draw, is the likely cause."""
+    if check.error is None or check.worst is None or check.allowed is None:
+        return False
+    return max(check.error, check.worst / compare.WORST_OVER_OVERALL) < 1.5 * check.allowed
+
+
 def grade_of(error: float) -> Grade | None:
     return next((grade for grade in GRADES if error <= FLOOR[grade]), None)
 
@@ -185,7 +192,14 @@ def _explain(errors: Errors, allowed: Errors, at: Mismatch, got: torch.Tensor, g
         cause = " (the mark of memory that was never written, or read out of bounds)" if (bits == 0xFF).all() else ""
         return f"{errors.broken} of {got.numel()} elements are NaN or infinite; first {where}{cause}"
     if errors.overall <= allowed.overall:
-        return f"an element is off by {errors.worst:.1e} of its scale, and {allowed.worst:.1e} is allowed; {where}"
+        found, most = _told_apart(errors.worst, allowed.worst)
+        return f"an element is off by {found} of its scale, and {most} is allowed; {where}"
     reached = grade_of(errors.overall)
     lost = f", which is {reached} precision" if reached and errors.within(compare.floor(reached)) else ""
-    return f"error {errors.overall:.1e}{lost}, and {grade} allows {allowed.overall:.1e}; worst {where}"
+    found, most = _told_apart(errors.overall, allowed.overall)
+    return f"error {found}{lost}, and {grade} allows {most}; worst {where}"
+
+
+def _told_apart(one: float, other: float) -> tuple[str, str]:
+    digits = next((count for count in range(1, 6) if f"{one:.{count}e}" != f"{other:.{count}e}"), 6)
+    return f"{one:.{digits}e}", f"{other:.{digits}e}"

@@ -10,7 +10,7 @@ import torch
 
 from kerneltui.judge.worker import compare, tensors, timing
 from kerneltui.judge.worker.bench import Bench
-from kerneltui.judge.worker.case import Case, limit
+from kerneltui.judge.worker.case import Case, barely_failed, limit
 from kerneltui.judge.worker.faults import Fault
 from kerneltui.judge.worker.reference import Reference
 from kerneltui.judge.worker.runner import Report
@@ -23,6 +23,7 @@ TIMED = "timed calls"
 OWN_KERNEL = "own kernel"
 SELF_BUILD_SECONDS = 900.0
 TIMING_SECONDS = 0.3
+_NEAR_LIMIT = "is its rounding error so near the limit that some inputs exceed it?"
 _SLOWER_REFERENCE = 1.2  # than the baseline: beyond what heat and power explain
 _LIBRARY_KERNEL = re.compile(r"gemm|gemv|nvjet|cutlass|cudnn|xmma", re.I)
 
@@ -212,7 +213,8 @@ class Trial:
             if not agrees:
                 check = Case(reference, inputs).check(TIMED, self._outputs(report), reference.grade)
                 if check.status == "failed":
-                    self._record(check, f". That was timed call {len(reports)}: is there a race, or a cache?")
+                    cause = _NEAR_LIMIT if barely_failed(check) else "is there a race, or a cache?"
+                    self._record(check, f". That was timed call {len(reports)}: {cause}")
             bench.waiting()
             if timing.enough(len(candidate.times), time.perf_counter() - started, budget):
                 break
