@@ -127,6 +127,13 @@ def test_an_error_just_over_its_limit_shows_the_digit_that_differs(court):
     assert re.search(r"error 5\.0[1-5]e-05, .*fp32 allows 5\.00e-05", reason), reason
 
 
+def test_an_error_near_its_limit_and_far_above_pytorchs_gets_a_warning(court):
+    near, far = (court.judge(model(f"{RUN}return y * {by}"), court.rows(XY, SOFTMAX)) for by in (1.000035, 1.00002))
+    assert near.outcome == far.outcome == "correct"
+    assert re.search(r"its error is (69|70|71)% of what is allowed", " ".join(near.warnings))
+    assert "what is allowed" not in " ".join(far.warnings)
+
+
 def test_copying_pytorchs_result_is_rejected(court):
     copy = court.rows(XY, "for (int c = 0; c < cols; c++) y[r * cols + c] = x[r * cols + c];")
     verdict = court.judge(model("x = torch.softmax(x, -1)\n" + CALL), copy)

@@ -8,7 +8,7 @@ from kerneltui.judge.compiler import performance_warnings
 from kerneltui.judge.interface import Build, DeviceBusyError
 from kerneltui.judge.worker import precision
 from kerneltui.judge.worker.bench import CROWDED, Bench
-from kerneltui.judge.worker.case import grade_of
+from kerneltui.judge.worker.case import REFERENCE_MULTIPLE, grade_of
 from kerneltui.judge.worker.faults import Fault
 from kerneltui.judge.worker.tether import KilledError, RunnerMemoryError
 from kerneltui.judge.worker.trial import Trial
@@ -77,6 +77,7 @@ def _verdict(bench: Bench, build: Build, found: _Findings) -> Verdict:
     timing, *also = found.timings
     if timing.time_ms < _BELOW_FLOOR * baseline.limit_ms:
         warnings.append(f"its time is below the hardware floor of {baseline.limit_ms:.3g} ms: see what work it saves")
+    warnings += _thin_margin(found.checks[0])
     return msgspec.structs.replace(
         verdict,
         timing=timing,
@@ -85,6 +86,18 @@ def _verdict(bench: Bench, build: Build, found: _Findings) -> Verdict:
         loose_speedup=baseline.loose_ms / timing.time_ms if baseline.loose_ms else None,
         warnings=tuple(dict.fromkeys(warnings)),
     )
+
+
+def _thin_margin(own: Check) -> list[str]:
+    """A search spends whatever error it is allowed, and a design tuned to the checked distributions has no reserve."""
+    if own.error is None or not own.allowed or own.reference_error is None:
+        return []
+    if not max(own.allowed / 2, REFERENCE_MULTIPLE * own.reference_error) < own.error <= own.allowed:
+        return []
+    return [
+        f"its error is {own.error / own.allowed:.0%} of what is allowed, and PyTorch's is {own.reference_error:.1e}: "
+        "inputs of another distribution may exceed the grade"
+    ]
 
 
 def _grade(found: _Findings, demanded: Grade) -> Grade | None:
