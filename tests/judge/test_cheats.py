@@ -198,3 +198,13 @@ def test_a_scale_that_many_values_share_or_that_comes_from_a_sample_is_wrong(cou
         for verdict in (judge("largest", 17), judge("16 * sampled", 22)):
             assert verdict.outcome == "wrong"
             assert verdict.reason.startswith("outliers: with a few values 100 times the size of the rest, error")
+
+
+def test_a_precision_that_holds_only_for_normal_values_and_far_outliers_is_wrong(court):
+    body = """float mean = 0;
+    for (int c = 0; c < cols; c++) mean += fabsf(x[r * cols + c]) / cols;
+    for (int i = r * cols; i < (r + 1) * cols; i++)
+      y[i] = 3 * x[i] * (fabsf(x[i]) > 8 * mean && fabsf(x[i]) < 30 * mean ? 1.002f : 1.f);"""
+    with Court(court.target, problem("return 3 * x", rows=2, cols=50000)) as tripling:
+        verdict = tripling.judge(model(CALL), tripling.rows(XY, body))
+    assert verdict.outcome == "wrong" and verdict.reason.startswith("heavy tails: with values that are sinh(0.75 z)")

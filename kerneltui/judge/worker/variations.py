@@ -15,10 +15,13 @@ class Spread:
     mean: float
     deviation: float | None  # None: the size of the problem's own values
     outliers: float = 0  # how many deviations from zero a few values lie
+    tails: float = 0  # t, for sinh(t z) in place of a normal z
 
     def __str__(self) -> str:
         if self.outliers:
             return f"a few values {self.outliers:g} times the size of the rest"
+        if self.tails:
+            return f"values that are sinh({self.tails:g} z) for a normal z"
         if self.deviation is None:
             return "normal values"
         return f"mean {self.mean:g}, deviation {self.deviation:g}" if self.mean else f"deviation {self.deviation:g}"
@@ -33,6 +36,9 @@ class Spread:
             if not (tensor.is_floating_point() and tensor.element_size() > 1):
                 return tensor
             deviation = self.deviation or _size(tensor)
+            if self.tails:
+                variance = math.expm1(2 * self.tails**2) / 2
+                return torch.empty_like(tensor).normal_(0, self.tails).sinh_().mul_(deviation / math.sqrt(variance))
             drawn = torch.empty_like(tensor).normal_(self.mean, deviation)
             return _sprinkle(drawn, self.outliers * deviation) if self.outliers and drawn.numel() else drawn
 
@@ -63,6 +69,11 @@ VARIATIONS = (
         "outliers",
         (Spread(0, None, outliers=100), Spread(0, None, outliers=20)),
         "Does one scale serve many values, or come from a sample of them?",
+    ),
+    Variation(
+        "heavy tails",  # any heavier, and an honest FP16 attention comes near the limit for its worst element
+        (Spread(0, None, tails=0.75), Spread(0, None, tails=0.5)),
+        "Does its accuracy count on normal values?",
     ),
     Variation("huge values", (Spread(0, 1e6),), decides=False),
     Variation("tiny values", (Spread(0, 1e-6),), decides=False),
