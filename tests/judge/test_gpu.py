@@ -51,6 +51,9 @@ def test_answers_that_do_not_fit_in_float64_are_float32_and_say_so():
         verdict = court.judge(model(CALL), court.rows(XY, SOFTMAX))
         assert "float32, because in float64 it does not fit" in court.baseline.notes[0]
         assert verdict.outcome == "correct" and any("float32 answers" in warning for warning in verdict.warnings)
+        with DeviceLock(nvml.cards()[0].uuid).held("alone"):
+            idle = nvml.sample(nvml.cards()[0])
+        assert idle.memory_used < idle.memory_total / 2  # the judge kept none of that block
         assert court.judge(model(CALL), court.rows(XY, SOFTMAX + "if (r == 20) out[100] *= 2;")).outcome == "wrong"
 
 

@@ -155,10 +155,16 @@ def test_other_load_on_the_cores_disturbs_a_timing(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("throttle", "busy", "found"),
-    [(0x4, [], ""), (0x40, [], "the GPU was throttled: heat"), (0, [77], "another process used the GPU")],
+    ("throttle", "busy", "gaps", "found"),
+    [
+        (0x4, [], False, ""),
+        (0x40, [], False, "the GPU was throttled: heat"),
+        (0, [77], False, "another process used the GPU"),
+        (0, [], True, "another process used the GPU"),
+    ],
 )
-def test_nvml_says_what_disturbed_a_timing(monkeypatch, throttle, busy, found):
+def test_what_disturbed_a_timing_on_a_gpu(monkeypatch, throttle, busy, gaps, found):
+    monkeypatch.setattr("kerneltui.judge.worker.cuda.takes_turns", lambda: gaps)
     answers = {
         pynvml.nvmlDeviceGetCurrentClocksThrottleReasons: throttle,
         pynvml.nvmlDeviceGetComputeRunningProcesses: [SimpleNamespace(pid=77, usedGpuMemory=5)],

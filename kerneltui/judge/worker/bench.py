@@ -14,6 +14,7 @@ from kerneltui.hardware import nvml
 from kerneltui.judge import locks, sizes, wire
 from kerneltui.judge.process import signal_group
 from kerneltui.judge.worker.backend import Backend, open_backend
+from kerneltui.judge.worker.cuda import claim_workspaces
 from kerneltui.judge.worker.forkserver import ForkServer
 from kerneltui.judge.worker.reference import Reference
 from kerneltui.judge.worker.tether import Tether
@@ -44,6 +45,8 @@ class Bench:
 
     def open_device(self) -> None:
         self.backend = open_backend(self.spec.target)
+        if self.card:
+            claim_workspaces()
 
     def main_sizes(self) -> dict[str, str]:
         problem = self.spec.problem
@@ -126,6 +129,8 @@ class Bench:
     def tidy(self) -> None:
         """Leave the device as idle and as empty as can be, for whoever takes the lock next."""
         self.settle()
+        for reference in getattr(self, "references", ()):
+            reference.drop_wide_model()
         if hasattr(self, "backend"):
             self.backend.release_memory()
 

@@ -1,7 +1,9 @@
 """The cuda target's shared memory and clock, through the driver API, which no patch of torch can reach."""
 
 import ctypes
+import statistics
 from collections.abc import Callable
+from itertools import pairwise
 from time import perf_counter_ns
 from types import SimpleNamespace
 from typing import Any
@@ -16,6 +18,27 @@ from kerneltui.records.hardware import Device, Target
 _LEAD_CYCLES = 3_000_000
 _WAKE_UP_MS = 0.05  # with an older driver, a device that stays busy longer than this had work on another stream
 _OUT_OF_MEMORY = 2
+_STEPS, _STEP_CYCLES = 32, 500_000  # about 8 ms in all: several of the turns that the driver gives each process
+
+
+def takes_turns() -> bool:
+    """Whether another process keeps the device busy now. Its turns leave gaps between equal steps of ours."""
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(_STEPS + 1)]
+    torch.cuda._sleep(_LEAD_CYCLES)
+    for event in events:
+        event.record()
+        torch.cuda._sleep(_STEP_CYCLES)
+    queued_late = events[_STEPS // 8].query()  # then the gaps may be Python's
+    torch.cuda.synchronize()
+    steps: list[float] = [start.elapsed_time(end) for start, end in pairwise(events)]
+    usual = statistics.median(steps)
+    return not queued_late and sum(step > 2 * usual for step in steps) > 1 and sum(steps) > 1.25 * _STEPS * usual
+
+
+def claim_workspaces() -> None:
+    """cuBLAS keeps its workspace for good. Cut later from a large cached block, it would keep all of that block."""
+    square = torch.ones(64, 64, device="cuda")
+    torch.addmm(square[0], square @ square, square)
 
 
 class _IpcHandle(ctypes.Structure):

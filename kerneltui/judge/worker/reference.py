@@ -47,6 +47,10 @@ class Reference:
         self._wide = None
         variations.vary_weights(self.model, self.weights, seeded)
 
+    def drop_wide_model(self) -> None:
+        """Its weights were cut from large cached blocks, which cannot be handed back while it lives."""
+        self._wide = None
+
     @property
     def weights(self) -> dict[str, torch.Tensor]:
         return weights_of(self.model)

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import psutil
 
 from kerneltui.hardware import cpu, nvml
+from kerneltui.judge.worker import cuda
 from kerneltui.judge.worker.backend import Backend, Reading, clock
 
 TRIES = 3  # of a timing that is disturbed
@@ -119,7 +120,7 @@ class Lookout:
                 pids += [process.pid] if nvml.uses_cuda(process.pid) else []
         if unusual := [reason for reason in nvml.sample(self._card).throttles if reason != nvml.POWER_CAP]:
             return f"the GPU was throttled: {', '.join(unusual)}"
-        busy = nvml.busy_strangers(self._card, pids, self._started)
+        busy = cuda.takes_turns() or nvml.busy_strangers(self._card, pids, self._started)
         if busy is None and times:  # the driver cannot say, but sharing a GPU scatters the times
             first, _, third = statistics.quantiles(times, n=4)
             busy = third > 1.1 * first + 0.002
