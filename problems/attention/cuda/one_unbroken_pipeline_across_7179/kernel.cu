@@ -1,0 +1,666 @@
+// Persistent attention with a zero-reference softmax: p = ex2(s) on prescaled Q, no maximum, no rescaling.
+// A cluster of 2 takes 512 query rows and multicasts K and V (128 keys a step, two stages). Each block has
+// two ping-pong consumers, each with two 64-row subtiles: PV of one and QK of the other form a batch.
+// The batches run unbroken across tiles: producer warps scale Q ahead of time in a ring of three slots for each
+// consumer, a tile's first PV overwrites O, and finished subtiles are stored from registers between turns.
+// 15 full rounds; the last 34 tiles are cut along the keys into 66 equal ranges. A second kernel merges
+// those parts, and redoes with an exact online softmax all rows whose sum left the safe range.
+// SPLIT: k16 steps of PV that retire (and free their registers) before QK is issued.
+// STORE_BYTES: the width of a thread's output stores; 16 takes two rounds of shuffles and 8 takes one.
+// arch: sm_90a
+// tune: SPLIT = 4, 0, 6
+// tune: STORE_BYTES = 16, 8
+// tune: PREFETCH_Q = 1, 0
+#include <cuda_runtime.h>
+#include <cuda_fp16.h>
+#include <cuda.h>
+#include <cstdint>
+
+constexpr int LEN = 4096, ROWS = 128 * LEN, CLUSTERS = 66, ROUNDS = 15;
+constexpr int FULL_TILES = CLUSTERS * ROUNDS, FULL_ROWS = FULL_TILES * 512;
+constexpr int TAIL_TILES = 1024 - FULL_TILES, TAIL_STEPS = TAIL_TILES * 32;
+constexpr uint32_t Q_SLOT = 16384;
+constexpr uint32_t OFF_Q = 0, OFF_K = 6 * Q_SLOT, OFF_V = OFF_K + 65536, OFF_BAR = OFF_V + 65536;
+constexpr uint32_t K_FULL = OFF_BAR, V_FULL = OFF_BAR + 16, K_EMPTY = OFF_BAR + 32, V_EMPTY = OFF_BAR + 48;
+constexpr uint32_t Q_FULL = OFF_BAR + 64, Q_READY = Q_FULL + 48, Q_EMPTY = Q_READY + 48;
+constexpr int SMEM_BYTES = OFF_BAR + 256 + 1024;
+constexpr int FINISH_GRID = TAIL_TILES * 8, FINISH_SMEM = 49152 + 16 + 1024;
+constexpr uint64_t EVICT_FIRST = 0x12F0000000000000ull, EVICT_NORMAL = 0x1000000000000000ull;
+constexpr float SCALE = 0.08838834764831845f * 1.4426950408889634f;
+
+#define DEV __device__ __forceinline__
+
+// ---------------------------------------------------------------- barriers and copies
+
+DEV void bar_init(uint32_t bar, uint32_t count) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(bar), "r"(count) : "memory");
+}
+DEV void bar_expect(uint32_t bar, uint32_t bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(bar), "r"(bytes) : "memory");
+}
+// Arrives if skip is zero.
+DEV void release_local(uint32_t bar, int skip) {
+  asm volatile("{\n.reg .pred p;\nsetp.eq.s32 p, %1, 0;\n@p mbarrier.arrive.shared::cta.b64 _, [%0];\n}"
+               ::"r"(bar), "r"(skip) : "memory");
+}
+// Lanes 0 and 1 arrive in blocks 0 and 1 of the cluster.
+DEV void release_both(uint32_t remote_bar, int lane) {
+  asm volatile("{\n.reg .pred p;\nsetp.lt.s32 p, %1, 2;\n@p mbarrier.arrive.shared::cluster.b64 _, [%0];\n}"
+               ::"r"(remote_bar), "r"(lane) : "memory");
+}
+DEV void bar_wait(uint32_t bar, uint32_t parity) {
+  asm volatile("{\n.reg .pred p;\nWAIT_LOOP:\n"
+               "mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1;\n"
+               "@p bra WAIT_DONE;\nbra WAIT_LOOP;\nWAIT_DONE:\n}" ::"r"(bar), "r"(parity) : "memory");
+}
+DEV void bar_wait_sleepy(uint32_t bar, uint32_t parity) {
+  while (true) {
+    uint32_t done;
+    asm volatile("{\n.reg .pred p;\nmbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2;\n"
+                 "selp.u32 %0, 1, 0, p;\n}" : "=r"(done) : "r"(bar), "r"(parity) : "memory");
+    if (done) break;
+    __nanosleep(100);
+  }
+}
+DEV void turn_wait(int id) { asm volatile("bar.sync %0, 256;" ::"r"(id) : "memory"); }
+DEV void turn_pass(int id) { asm volatile("bar.arrive %0, 256;" ::"r"(id) : "memory"); }
+DEV void cluster_sync() { asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory"); }
+DEV void fence_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+// Read afresh, so that addresses derived from it do not occupy registers in the main loop.
+DEV int fresh_tid() {
+  int t;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(t));
+  return t;
+}
+
+DEV void tma_load(uint32_t dst, const CUtensorMap* map, uint32_t bar, int x, int y, uint64_t hint) {
+  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+               " [%0], [%1, {%3, %4}], [%2], %5;"
+               ::"r"(dst), "l"(map), "r"(bar), "r"(x), "r"(y), "l"(hint) : "memory");
+}
+DEV void tma_multicast(uint32_t dst, const CUtensorMap* map, uint32_t bar, int x, int y) {
+  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+               " [%0], [%1, {%3, %4}], [%2], %5;"
+               ::"r"(dst), "l"(map), "r"(bar), "r"(x), "r"(y), "h"((unsigned short)3) : "memory");
+}
+// Loads 64 rows of Q into one of the block's six slots.
+DEV void load_q(uint32_t base, uint32_t slot, const CUtensorMap* map, int row) {
+  const uint32_t bar = base + Q_FULL + 8 * slot, buf = base + OFF_Q + Q_SLOT * slot;
+  bar_expect(bar, Q_SLOT);
+  tma_load(buf, map, bar, 0, row, EVICT_FIRST);
+  tma_load(buf + Q_SLOT / 2, map, bar, 64, row, EVICT_FIRST);
+}
+
+// ---------------------------------------------------------------- products
+
+DEV void mma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEV void mma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <int N>
+DEV void mma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(N) : "memory"); }
+DEV void pin(float (&d)[64]) {
+#pragma unroll
+  for (int i = 0; i < 64; i++) asm volatile("" : "+f"(d[i])::"memory");
+}
+DEV void pin(uint32_t (&d)[32]) {
+#pragma unroll
+  for (int i = 0; i < 32; i++) asm volatile("" : "+r"(d[i])::"memory");
+}
+DEV void clear(float (&d)[64]) {
+#pragma unroll
+  for (int i = 0; i < 64; i++) d[i] = 0.f;
+  pin(d);
+}
+
+#define ACC8(C, i) C(d[i]), C(d[i + 1]), C(d[i + 2]), C(d[i + 3]), C(d[i + 4]), C(d[i + 5]), C(d[i + 6]), C(d[i + 7])
+#define ACC64(C) ACC8(C, 0), ACC8(C, 8), ACC8(C, 16), ACC8(C, 24), ACC8(C, 32), ACC8(C, 40), ACC8(C, 48), ACC8(C, 56)
+#define READ_WRITE(x) "+f"(x)
+#define WRITE_ONLY(x) "=f"(x)
+#define WGMMA                                                                         \
+  "wgmma.mma_async.sync.aligned.m64n128k16.f32.f16.f16 "                              \
+  "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,"                           \
+  "%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31,"                  \
+  "%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,"                  \
+  "%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63}, "
+// Descriptors are built next to their use. The high word: 128-byte swizzle, stride offset 1024.
+#define QK_DESCS                                                                      \
+  "{\n.reg .pred p;\n.reg .b32 la, lb, hi;\n.reg .b64 da, db;\nmov.b32 hi, 0x40000040;\n" \
+  "add.u32 la, %64, %66;\nadd.u32 lb, %65, %67;\nmov.b64 da, {la, hi};\nmov.b64 db, {lb, hi};\n"
+
+DEV uint32_t desc_lo(uint32_t addr, uint32_t leading) { return ((addr & 0x3FFFF) >> 4) | ((leading >> 4) << 16); }
+
+// S = Q K^T, from k16 step K on.
+template <int K = 0>
+DEV void issue_qk(float (&d)[64], uint32_t q_lo, uint32_t k_lo) {
+  constexpr int A = (K >> 2) * 512 + (K & 3) * 2, B = (K >> 2) * 1024 + (K & 3) * 2;
+  if constexpr (K == 0) {
+    asm volatile(QK_DESCS "setp.ne.b32 p, 0, 0;\n" WGMMA "da, db, p, 1, 1, 0, 0;\n}"
+                 : ACC64(WRITE_ONLY) : "r"(q_lo), "r"(k_lo), "n"(A), "n"(B));
+  } else {
+    asm volatile(QK_DESCS "setp.eq.b32 p, 0, 0;\n" WGMMA "da, db, p, 1, 1, 0, 0;\n}"
+                 : ACC64(READ_WRITE) : "r"(q_lo), "r"(k_lo), "n"(A), "n"(B));
+  }
+  if constexpr (K < 7) issue_qk<K + 1>(d, q_lo, k_lo);
+}
+// O += P V, k16 steps K to END - 1. If keep is zero, the first of them overwrites O.
+template <int K, int END>
+DEV void issue_pv(float (&d)[64], const uint32_t (&p)[32], uint32_t v_lo, uint32_t keep) {
+  if constexpr (K < END) {
+    asm volatile("{\n.reg .pred p;\n.reg .b32 lb, hi;\n.reg .b64 db;\nmov.b32 hi, 0x40000040;\n"
+                 "add.u32 lb, %68, %69;\nmov.b64 db, {lb, hi};\nsetp.ne.b32 p, %70, 0;\n"
+                 WGMMA "{%64,%65,%66,%67}, db, p, 1, 1, 1;\n}"
+                 : ACC64(READ_WRITE)
+                 : "r"(p[4 * K]), "r"(p[4 * K + 1]), "r"(p[4 * K + 2]), "r"(p[4 * K + 3]), "r"(v_lo), "n"(128 * K),
+                   "r"(keep));
+    issue_pv<K + 1, END>(d, p, v_lo, 1u);
+  }
+}
+// One turn of consumer w: PV of one subtile, then QK of the other.
+DEV void batch(float (&o)[64], const uint32_t (&p)[32], float (&s)[64], uint32_t v_lo, uint32_t keep, uint32_t q_lo,
+               uint32_t k_lo, int w) {
+  pin(o);
+  turn_wait(1 + w);
+  mma_fence();
+  if constexpr (SPLIT > 0) {
+    issue_pv<0, SPLIT>(o, p, v_lo, keep);
+    mma_commit();
+    issue_pv<SPLIT, 8>(o, p, v_lo, 1u);
+    mma_commit();
+    mma_wait<1>();
+    mma_fence();
+  } else {
+    issue_pv<0, 8>(o, p, v_lo, keep);
+  }
+  issue_qk<0>(s, q_lo, k_lo);
+  mma_commit();
+  turn_pass(2 - w);
+  mma_wait<0>();
+  pin(o);
+  pin(s);
+}
+
+// ---------------------------------------------------------------- schedule
+
+struct Segment {
+  int tile, first, count;  // a 512-row tile and a range of key steps
+};
+DEV int tail_start(int cluster) { return (unsigned)(cluster * TAIL_STEPS) / CLUSTERS; }
+DEV int tail_owner(int step) { return (CLUSTERS * (step + 1) - 1) / TAIL_STEPS; }
+DEV int segment_count(int cluster) {
+  return ROUNDS + 1 + ((tail_start(cluster + 1) - 1) >> 5) - (tail_start(cluster) >> 5);
+}
+DEV Segment get_segment(int cluster, int i) {
+  const int lo = tail_start(cluster), hi = tail_start(cluster + 1);
+  const int t = (lo >> 5) + i - ROUNDS, from = max(lo, 32 * t), to = min(hi, 32 * t + 32);
+  const bool full = i < ROUNDS;
+  Segment s;
+  s.tile = full ? CLUSTERS * i + cluster : FULL_TILES + t;
+  s.first = full ? 0 : from & 31;
+  s.count = full ? 32 : to - from;
+  return s;
+}
+
+// ---------------------------------------------------------------- softmax and epilogue
+
+DEV float ex2(float x) {
+  float y;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+DEV uint32_t pack(float lo, float hi) {
+  uint32_t r;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(r) : "f"(hi), "f"(lo));
+  return r;
+}
+DEV float quad_max(float x) {
+  x = fmaxf(x, __shfl_xor_sync(0xffffffffu, x, 1));
+  return fmaxf(x, __shfl_xor_sync(0xffffffffu, x, 2));
+}
+DEV float quad_sum(float x) {
+  x += __shfl_xor_sync(0xffffffffu, x, 1);
+  return x + __shfl_xor_sync(0xffffffffu, x, 2);
+}
+DEV void exponentiate(const float (&s)[64], uint32_t (&p)[32], float& l0, float& l1) {
+#pragma unroll
+  for (int i = 0; i < 16; i++) {
+    const float e0 = ex2(s[4 * i]), e1 = ex2(s[4 * i + 1]), e2 = ex2(s[4 * i + 2]), e3 = ex2(s[4 * i + 3]);
+    l0 += e0 + e1;
+    l1 += e2 + e3;
+    p[2 * i] = pack(e0, e1);
+    p[2 * i + 1] = pack(e2, e3);
+  }
+  asm volatile("" : "+f"(l0), "+f"(l1));
+  pin(p);
+}
+
+// One warp scales a 64-row subtile of Q in place. SCALE is split in two halves, so only one rounding matters.
+DEV void scale_q(uint32_t buffer, int lane) {
+  constexpr float HIGH = 1045.f / 8192.f;
+  const uint32_t high = pack(HIGH, HIGH), low = pack(SCALE - HIGH, SCALE - HIGH);
+  uint32_t addr = buffer + lane * 16;
+#pragma unroll 1
+  for (int n = 0; n < 16; n++, addr += 1024) {
+    uint32_t v[2][4];
+#pragma unroll
+    for (int i = 0; i < 2; i++)
+      asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(v[i][0]), "=r"(v[i][1]), "=r"(v[i][2]), "=r"(v[i][3]) : "r"(addr + 512 * i) : "memory");
+#pragma unroll
+    for (int i = 0; i < 2; i++) {
+#pragma unroll
+      for (int e = 0; e < 4; e++)
+        asm("{\n.reg .b32 t;\nmul.rn.f16x2 t, %0, %2;\nfma.rn.f16x2 %0, %0, %1, t;\n}"
+            : "+r"(v[i][e]) : "r"(high), "r"(low));
+      asm volatile("st.shared.v4.b32 [%4], {%0, %1, %2, %3};"
+                   ::"r"(v[i][0]), "r"(v[i][1]), "r"(v[i][2]), "r"(v[i][3]), "r"(addr + 512 * i) : "memory");
+    }
+  }
+  fence_async();
+  __syncwarp();
+}
+
+// A 2x2 transpose between the lanes that differ in `bit`: the lower gets both a, and the upper both b.
+DEV void exchange(uint32_t& a, uint32_t& b, int lane, int bit) {
+  const bool upper = (lane & bit) != 0;
+  const uint32_t got = __shfl_xor_sync(0xffffffffu, upper ? a : b, bit);
+  a = upper ? got : a;
+  b = upper ? b : got;
+}
+
+// A warp normalizes, checks and stores its 16 rows of subtile `sub` of a segment.
+// Rows from FULL_ROWS on stand for the scratch of parts, where a part's place is cluster + tail tile.
+DEV void store_rows(const float (&o)[64], float l0, float l1, int segment, int sub, half* out, half* parts,
+                    int* flags, float* sums) {
+  const int t = fresh_tid() - 128, lane = t & 31, cluster = blockIdx.x >> 1;
+  const bool part = segment >= ROUNDS;
+  const int place = get_segment(cluster, segment).tile + (part ? cluster : 0);
+  const int row = place * 512 + 256 * (blockIdx.x & 1) + (t & 128) + 64 * sub + 16 * ((t >> 5) & 3);
+  const int y = (part ? row - FULL_ROWS : row) + (lane >> 2);
+  l0 = quad_sum(l0);
+  l1 = quad_sum(l1);
+  const bool safe = l0 >= 16.f && l0 <= 60000.f && l1 >= 16.f && l1 <= 60000.f;
+  const int redo = __any_sync(0xffffffffu, !safe);
+  const float inverse[2] = {__fdividef(1.f, l0), __fdividef(1.f, l1)};
+  const int column = STORE_BYTES == 16 ? 8 * (lane & 3) : 8 * (lane & 1) + 2 * (lane & 2);
+  half* dst = (part ? parts : out) + (y * 128 + column);
+#pragma unroll
+  for (int g = 0; g < 4; g++) {
+#pragma unroll
+    for (int r = 0; r < 2; r++) {
+      uint32_t v[4];
+#pragma unroll
+      for (int j = 0; j < 4; j++)
+        v[j] = pack(o[16 * g + 4 * j + 2 * r] * inverse[r], o[16 * g + 4 * j + 2 * r + 1] * inverse[r]);
+      exchange(v[0], v[1], lane, 1);
+      exchange(v[2], v[3], lane, 1);
+      half* at = dst + 8 * 128 * r + 32 * g;
+      if constexpr (STORE_BYTES == 16) {
+        exchange(v[0], v[2], lane, 2);
+        exchange(v[1], v[3], lane, 2);
+        __stcs(reinterpret_cast<uint4*>(at), make_uint4(v[0], v[1], v[2], v[3]));
+      } else {
+        __stcs(reinterpret_cast<uint2*>(at), make_uint2(v[0], v[1]));
+        __stcs(reinterpret_cast<uint2*>(at + 16), make_uint2(v[2], v[3]));
+      }
+    }
+  }
+  if (lane == 0) flags[row >> 4] = redo;
+  if (part && (lane & 3) < 2) sums[y + 8 * (lane & 1)] = (lane & 1) ? l1 : l0;
+  __syncwarp();
+}
+
+// ---------------------------------------------------------------- main kernel
+
+// A consumer's subtiles are numbered u = 2 segment + (0 for a, 1 for b). Subtile u is use u / 3 of slot u % 3.
+DEV void wait_q(uint32_t q_bars, uint32_t u) { bar_wait(q_bars + Q_READY + 8 * (u % 3), (u / 3) & 1); }
+
+__global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(384, 1)
+attention_kernel(const __grid_constant__ CUtensorMap map_q, const __grid_constant__ CUtensorMap map_k,
+                 const __grid_constant__ CUtensorMap map_v, const half* q, half* out, half* parts, int* flags,
+                 float* sums) {
+  extern __shared__ uint8_t smem_raw[];
+  const uint32_t base = ((uint32_t)__cvta_generic_to_shared(smem_raw) + 1023u) & ~1023u;
+  const int warp = __shfl_sync(0xffffffffu, (int)(threadIdx.x >> 5), 0);
+  const int lane = threadIdx.x & 31;
+  const int cluster = blockIdx.x >> 1, rank = blockIdx.x & 1;
+  const int segments = segment_count(cluster);
+
+  if (threadIdx.x == 0) {
+    for (int i = 0; i < 2; i++) {
+      bar_init(base + K_FULL + 8 * i, 1);
+      bar_init(base + V_FULL + 8 * i, 1);
+      bar_init(base + K_EMPTY + 8 * i, 16);
+      bar_init(base + V_EMPTY + 8 * i, 16);
+    }
+    for (int i = 0; i < 6; i++) {
+      bar_init(base + Q_FULL + 8 * i, 1);
+      bar_init(base + Q_READY + 8 * i, 1);
+      bar_init(base + Q_EMPTY + 8 * i, 4);
+    }
+    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+    fence_async();
+  }
+  __syncthreads();
+  cluster_sync();
+  asm volatile("griddepcontrol.launch_dependents;");
+
+  if (warp < 4) {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 24;");
+    if (warp == 0) {
+      // Streams this block's half of K and V.
+      if (lane == 0) {
+        uint32_t g = 0;
+#pragma unroll 1
+        for (int i = 0; i < segments; i++) {
+          const Segment seg = get_segment(cluster, i);
+          int y = (seg.tile >> 3) * LEN + seg.first * 128;
+#pragma unroll 1
+          for (int left = seg.count; left > 0; left--, g++, y += 128) {
+            const uint32_t st = g & 1, parity = ((g >> 1) & 1) ^ 1;
+            const uint32_t bars = base + 8 * st, buf = base + 32768 * st + 16384 * rank;
+            bar_wait(bars + K_EMPTY, parity);
+            bar_expect(bars + K_FULL, 32768);
+            tma_multicast(buf + OFF_K, &map_k, bars + K_FULL, 64 * rank, y);
+            bar_wait(bars + V_EMPTY, parity);
+            bar_expect(bars + V_FULL, 32768);
+            tma_multicast(buf + OFF_V, &map_v, bars + V_FULL, 64 * rank, y);
+            if (PREFETCH_Q && left <= 2 && i + 1 < ROUNDS) {  // the next tile's b subtiles, which load late
+              const int row = ((i + 1) * 2 * CLUSTERS + blockIdx.x) * 256 + 64 + 128 * (2 - left);
+              asm volatile("cp.async.bulk.prefetch.L2.global [%0], 16384;" ::"l"(q + row * 128) : "memory");
+            }
+          }
+        }
+      }
+    } else if (warp < 3) {
+      // Loads and scales Q for one consumer. The first two loads start together.
+      const uint32_t ring = 3 * (warp - 1);
+      const int offset = 256 * rank + 128 * (warp - 1);
+      if (lane == 0) {
+        load_q(base, ring, &map_q, cluster * 512 + offset);
+        load_q(base, ring + 1, &map_q, cluster * 512 + offset + 64);
+      }
+#pragma unroll 1
+      for (uint32_t u = 0; u < 2u * segments; u++) {
+        const uint32_t slot = ring + u % 3, phase = (u / 3) & 1;
+        if (u >= 2 && lane == 0) {
+          const int row = get_segment(cluster, u >> 1).tile * 512 + offset + 64 * (u & 1);
+          bar_wait_sleepy(base + Q_EMPTY + 8 * slot, phase ^ 1);
+          load_q(base, slot, &map_q, row);
+        }
+        __syncwarp();
+        bar_wait(base + Q_FULL + 8 * slot, phase);
+        scale_q(base + OFF_Q + Q_SLOT * slot, lane);
+        release_local(base + Q_READY + 8 * slot, lane);
+      }
+    }
+    __syncwarp();
+    cluster_sync();
+  } else {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 240;");
+    const int w = (warp >> 2) - 1;
+    const uint32_t q_bars = base + 24 * w, q_lo = desc_lo(base + OFF_Q + 3 * Q_SLOT * w, 16);
+    const uint32_t k_lo = desc_lo(base + OFF_K, 16), v_lo = desc_lo(base + OFF_V, 16384);
+    uint32_t remote;
+    asm volatile("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(remote) : "r"(base), "r"(lane & 1));
+    if (w == 1) turn_pass(1);
+
+    int segment = 0;
+    uint32_t g = 0;                 // key steps so far: stage g & 1, phase (g >> 1) & 1
+    uint32_t first = 0, last = 31;  // the values of g at the segment's ends
+    uint32_t slot_a = 0, slot_b = 1;
+    uint32_t keep;  // zero in a segment's first step
+    float oa[64], ob[64];
+    uint32_t p[32];
+    float la0 = 0.f, la1 = 0.f, lb0 = 0.f, lb1 = 0.f;
+
+    {  // The block's first turn has no earlier PV.
+      float s[64];
+      wait_q(q_bars, 0);
+      bar_wait(base + K_FULL, 0);
+      turn_wait(1 + w);
+      mma_fence();
+      issue_qk<0>(s, q_lo, k_lo);
+      mma_commit();
+      turn_pass(2 - w);
+      mma_wait<0>();
+      pin(s);
+      exponentiate(s, p, la0, la1);
+    }
+    wait_q(q_bars, 1);
+    clear(oa);
+    clear(ob);
+
+#pragma unroll 1
+    while (true) {
+      const uint32_t st = g & 1;
+      keep = g - first;
+      {  // PV(a, g) and QK(b, g)
+        float s[64];
+        bar_wait(base + V_FULL + 8 * st, (g >> 1) & 1);
+        batch(oa, p, s, v_lo + 2048 * st, keep, q_lo + 1024 * slot_b, k_lo + 2048 * st, w);
+        release_both(remote + K_EMPTY + 8 * st, lane);
+        release_local(q_bars + Q_EMPTY + 8 * slot_b, lane | (g ^ last));
+        exponentiate(s, p, lb0, lb1);
+      }
+      if (g == last) {  // a is complete, and moves on to the next segment
+        store_rows(oa, la0, la1, segment, 0, out, parts, flags, sums);
+        if (segment + 1 == segments) break;
+        la0 = la1 = 0.f;
+        segment++;
+        first = g + 1;
+        last = g + get_segment(cluster, segment).count;
+        slot_b = slot_a;
+        slot_a = slot_a == 0 ? 2 : slot_a - 1;
+        wait_q(q_bars, 2 * segment);
+      }
+      g++;
+      {  // PV(b, g - 1) and QK(a, g)
+        float s[64];
+        bar_wait(base + K_FULL + 8 * (st ^ 1), (g >> 1) & 1);
+        batch(ob, p, s, v_lo + 2048 * st, keep, q_lo + 1024 * slot_a, k_lo + 2048 * (st ^ 1), w);
+        release_both(remote + V_EMPTY + 8 * st, lane);
+        release_local(q_bars + Q_EMPTY + 8 * slot_a, lane | (g ^ last));
+        exponentiate(s, p, la0, la1);
+      }
+      if (g == first) {  // b is complete, and follows a
+        store_rows(ob, lb0, lb1, segment - 1, 1, out, parts, flags, sums);
+        lb0 = lb1 = 0.f;
+        wait_q(q_bars, 2 * segment + 1);
+      }
+    }
+
+    // The block's last turn has no later QK.
+    pin(ob);
+    turn_wait(1 + w);
+    mma_fence();
+    issue_pv<0, 8>(ob, p, v_lo + 2048 * (g & 1), keep);
+    mma_commit();
+    turn_pass(2 - w);
+    mma_wait<0>();
+    pin(ob);
+    store_rows(ob, lb0, lb1, segment, 1, out, parts, flags, sums);
+    if (w == 0) turn_wait(1);  // absorb the last pass
+    cluster_sync();
+  }
+}
+
+// ---------------------------------------------------------------- merge and exact path
+
+DEV int any_flag(const int* flags, int item) {
+  const int4 f = reinterpret_cast<const int4*>(flags)[item];
+  return f.x | f.y | f.z | f.w;
+}
+
+// Works on items of 64 rows. A block merges one item of the tail, and checks up to 30 of the others.
+__global__ void __launch_bounds__(128, 3)
+finish_kernel(const __grid_constant__ CUtensorMap map_q, const __grid_constant__ CUtensorMap map_k,
+              const __grid_constant__ CUtensorMap map_v, const half* parts, const int* flags, const float* sums,
+              half* out) {
+  extern __shared__ uint8_t smem_raw[];
+  constexpr int FULL_ITEMS = FULL_ROWS / 64;
+  const uint32_t base = ((uint32_t)__cvta_generic_to_shared(smem_raw) + 1023u) & ~1023u;
+  const uint32_t kv = base + 16384, bar = base + 49152;
+  const int tid = threadIdx.x, lane = tid & 31, b = blockIdx.x;
+  if (tid == 0) {
+    bar_init(bar, 1);
+    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+    fence_async();
+  }
+  __syncthreads();
+
+  // A tail tile has two or three parts.
+  const int t = b >> 3, c0 = tail_owner(32 * t), c1 = tail_owner(32 * t + 31);
+  int part_row[3];
+#pragma unroll
+  for (int n = 0; n < 3; n++) part_row[n] = (min(c0 + n, c1) + t) * 512 + (b & 7) * 64;
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+
+  int bad = 0;
+  if (lane == 31) {
+#pragma unroll
+    for (int n = 0; n < 3; n++) bad |= any_flag(flags, FULL_ITEMS + (part_row[n] >> 6));
+  } else if (b + FINISH_GRID * lane < FULL_ITEMS) {
+    bad = any_flag(flags, b + FINISH_GRID * lane);
+  }
+  uint32_t todo = __ballot_sync(0xffffffffu, bad != 0);
+
+  if (!(todo >> 31)) {
+    uint4 v[8][3];
+    float l[8][3];
+#pragma unroll
+    for (int i = 0; i < 8; i++)
+#pragma unroll
+      for (int n = 0; n < 3; n++) {
+        v[i][n] = reinterpret_cast<const uint4*>(parts)[part_row[n] * 16 + 128 * i + tid];
+        l[i][n] = sums[part_row[n] + 8 * i + (tid >> 4)];
+      }
+#pragma unroll
+    for (int i = 0; i < 8; i++) {
+      if (c0 + 2 > c1) l[i][2] = 0.f;
+      const float inverse = __fdividef(1.f, l[i][0] + l[i][1] + l[i][2]);
+      float r[8] = {};
+#pragma unroll
+      for (int n = 0; n < 3; n++) {
+        const float weight = l[i][n] * inverse;
+        const uint32_t words[4] = {v[i][n].x, v[i][n].y, v[i][n].z, v[i][n].w};
+#pragma unroll
+        for (int e = 0; e < 4; e++) {
+          r[2 * e] = fmaf(weight, __half2float(__ushort_as_half((unsigned short)(words[e] & 0xffff))), r[2 * e]);
+          r[2 * e + 1] = fmaf(weight, __half2float(__ushort_as_half((unsigned short)(words[e] >> 16))), r[2 * e + 1]);
+        }
+      }
+      reinterpret_cast<uint4*>(out)[(FULL_ITEMS + b) * 1024 + 128 * i + tid] =
+          make_uint4(pack(r[0], r[1]), pack(r[2], r[3]), pack(r[4], r[5]), pack(r[6], r[7]));
+    }
+  }
+
+  // Exact online softmax on unscaled Q. K and V take turns in one buffer: K is phase 0 and V phase 1.
+#pragma unroll 1
+  while (todo) {
+    const int bit = __ffs(todo) - 1;
+    todo &= todo - 1;
+    const int row = 64 * (bit == 31 ? FULL_ITEMS + b : b + FINISH_GRID * bit);
+    float o[64];
+    clear(o);
+    float m0 = -1e30f, m1 = -1e30f, l0 = 0.f, l1 = 0.f;
+#pragma unroll 1
+    for (int j = 0; j < 32; j++) {
+      const int y = (row & ~(LEN - 1)) + 128 * j;
+      __syncthreads();
+      if (tid == 0) {
+        bar_expect(bar, j == 0 ? 49152 : 32768);
+        if (j == 0) {
+          tma_load(base, &map_q, bar, 0, row, EVICT_NORMAL);
+          tma_load(base + 8192, &map_q, bar, 64, row, EVICT_NORMAL);
+        }
+        tma_load(kv, &map_k, bar, 0, y, EVICT_NORMAL);
+        tma_load(kv + 16384, &map_k, bar, 64, y, EVICT_NORMAL);
+      }
+      __syncwarp();
+      bar_wait(bar, 0);
+      __syncwarp();
+      float s[64];
+      mma_fence();
+      issue_qk<0>(s, desc_lo(base, 16), desc_lo(kv, 16));
+      mma_commit();
+      mma_wait<0>();
+      pin(s);
+      __syncthreads();
+      if (tid == 0) {
+        bar_expect(bar, 32768);
+        tma_load(kv, &map_v, bar, 0, y, EVICT_NORMAL);
+        tma_load(kv + 16384, &map_v, bar, 64, y, EVICT_NORMAL);
+      }
+      __syncwarp();
+
+      float n0 = m0, n1 = m1;
+#pragma unroll
+      for (int i = 0; i < 64; i += 4) {
+        n0 = fmaxf(n0, fmaxf(s[i], s[i + 1]));
+        n1 = fmaxf(n1, fmaxf(s[i + 2], s[i + 3]));
+      }
+      n0 = quad_max(n0);
+      n1 = quad_max(n1);
+      const float f0 = ex2((m0 - n0) * SCALE), f1 = ex2((m1 - n1) * SCALE);
+      m0 = n0;
+      m1 = n1;
+      l0 *= f0;
+      l1 *= f1;
+#pragma unroll
+      for (int i = 0; i < 64; i++) {
+        o[i] *= (i & 2) ? f1 : f0;
+        s[i] = (s[i] - ((i & 2) ? m1 : m0)) * SCALE;
+      }
+      uint32_t p[32];
+      exponentiate(s, p, l0, l1);
+      pin(o);
+      bar_wait(bar, 1);
+      __syncwarp();
+      mma_fence();
+      issue_pv<0, 8>(o, p, desc_lo(kv, 16384), 1u);
+      mma_commit();
+      mma_wait<0>();
+      pin(o);
+    }
+    const float i0 = __fdividef(1.f, quad_sum(l0)), i1 = __fdividef(1.f, quad_sum(l1));
+    uint32_t* dst = reinterpret_cast<uint32_t*>(out) + (row + 16 * (tid >> 5) + (lane >> 2)) * 64 + (lane & 3);
+#pragma unroll
+    for (int i = 0; i < 16; i++) {
+      dst[4 * i] = pack(o[4 * i] * i0, o[4 * i + 1] * i0);
+      dst[4 * i + 512] = pack(o[4 * i + 2] * i1, o[4 * i + 3] * i1);
+    }
+  }
+}
+
+static CUtensorMap make_map(const void* ptr, unsigned box_rows) {
+  CUtensorMap map;
+  cuuint64_t dims[2] = {128, (cuuint64_t)ROWS};
+  cuuint64_t strides[1] = {256};
+  cuuint32_t box[2] = {64, box_rows};
+  cuuint32_t elem[2] = {1, 1};
+  cuTensorMapEncodeTiled(&map, CU_TENSOR_MAP_DATA_TYPE_FLOAT16, 2, const_cast<void*>(ptr), dims, strides, box, elem,
+                         CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                         CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  return map;
+}
+
+extern "C" void attention(const void* q, const void* k, const void* v, void* out, void* parts, void* flags,
+                          void* sums, cudaStream_t stream) {
+  cudaFuncSetAttribute(attention_kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, SMEM_BYTES);
+  cudaFuncSetAttribute(finish_kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, FINISH_SMEM);
+  const CUtensorMap mq = make_map(q, 64), mk = make_map(k, 128), mv = make_map(v, 128);
+  attention_kernel<<<2 * CLUSTERS, 384, SMEM_BYTES, stream>>>(mq, mk, mv, (const half*)q, (half*)out, (half*)parts,
+                                                              (int*)flags, (float*)sums);
+
+  cudaLaunchAttribute attribute = {};
+  attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  attribute.val.programmaticStreamSerializationAllowed = 1;
+  cudaLaunchConfig_t config = {};
+  config.gridDim = dim3(FINISH_GRID);
+  config.blockDim = dim3(128);
+  config.dynamicSmemBytes = FINISH_SMEM;
+  config.stream = stream;
+  config.attrs = &attribute;
+  config.numAttrs = 1;
+  cudaLaunchKernelEx(&config, finish_kernel, mq, mk, mv, (const half*)parts, (const int*)flags, (const float*)sums,
+                     (half*)out);
+}

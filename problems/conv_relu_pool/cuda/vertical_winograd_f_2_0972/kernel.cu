@@ -1,0 +1,648 @@
+// Fused 11x11/4 convolution + ReLU + 3x3/2 max-pool with a vertical Winograd F(2,3), in one persistent kernel.
+// In slots of 4 input rows x 3 channels the filter has three vertical taps, so two conv rows come from the planes
+// d1+d2, d2-d1, d0-d2, d3-d1 in 9+9+9+7 = 34 wgmma m64n96k16 (A from registers, weights resident).
+// A block runs two strips of pooled rows. A strip has two converter warps (TMA slots to FP16 planes), a consumer
+// warpgroup (pools in half2) and two store warps. Pooled values go to a ring of 48 channel pairs x 2 chunks x 64
+// positions, skewed by each channel's sector phase, so that they leave as 256-byte runs of whole sectors.
+// arch: sm_90a
+// tune: PREFETCH = 2, 1, 4
+// tune: SHARE_A = 1, 0
+// tune: STREAM_OUT = 0, 1
+// tune: EVICT = 1, 0
+#include <cuda_runtime.h>
+#include <cuda_fp16.h>
+#include <cuda.h>
+#include <cstdint>
+
+constexpr int BLOCKS = 132, POOLED_ROWS = 2700, PLANE = 729;
+constexpr int W_BYTES = 34 * 3072, W_PLANE = 9 * 3072, BIAS_BYTES = 400;
+constexpr int RAW = 12 * 896, RAW_STAGES = 2;                                // FP32 staging
+constexpr int PITCH = 480, GROUP = 4 * PITCH, SLOT = 3 * GROUP, STAGES = 3;  // FP16 ring, one plane a slot
+// Output ring: pair 4i + t (channels 4i + t and 4i + t + 48) lies at t * OUT_PITCH + i * 512.
+constexpr int OUT_PITCH = 12 * 512 + 96, OUT_RING = 4 * OUT_PITCH - 96;
+constexpr int OFF_RAW = W_BYTES;
+constexpr int OFF_RING = OFF_RAW + 2 * RAW_STAGES * RAW;
+constexpr int OFF_OUT = OFF_RING + 2 * STAGES * SLOT;
+constexpr int OFF_BIAS = OFF_OUT + 2 * OUT_RING;
+constexpr int OFF_BAR = OFF_BIAS + BIAS_BYTES;  // 128 bytes a strip
+constexpr int BAR_FULL = 0, BAR_EMPTY = 24, BAR_RAW = 48, BAR_OUT_FULL = 72, BAR_OUT_EMPTY = 88, BAR_WEIGHTS = 104;
+constexpr int SMEM = OFF_BAR + 256;
+static_assert(SMEM <= 232448 && OFF_RAW % 128 == 0 && OUT_RING % 16 == 0 && OFF_BIAS % 16 == 0, "shared memory");
+
+#define DEV __device__ __forceinline__
+#if STREAM_OUT
+#define ST_GLOBAL "st.global.cs"
+#else
+#define ST_GLOBAL "st.global"
+#endif
+
+// ---------------------------------------------------------------- barriers and memory
+DEV void bar_init(uint32_t bar, int count) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(bar), "r"(count) : "memory");
+}
+DEV void warp_arrive(uint32_t bar) {
+  __syncwarp();
+  asm volatile("{\n.reg .pred p;\nsetp.eq.u32 p, %1, 0;\n@p mbarrier.arrive.shared::cta.b64 _, [%0];\n}"
+               ::"r"(bar), "r"(threadIdx.x & 31) : "memory");
+}
+DEV void bar_expect(uint32_t bar, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(bar), "r"(bytes) : "memory");
+}
+DEV void bar_wait(uint32_t bar, uint32_t parity) {
+  asm volatile(
+      "{\n.reg .pred p;\n"
+      "WAIT_LOOP:\n"
+      "mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1;\n"
+      "@p bra WAIT_DONE;\n"
+      "bra WAIT_LOOP;\n"
+      "WAIT_DONE:\n}" ::"r"(bar), "r"(parity) : "memory");
+}
+// One barrier for each plane of the weights. The bias arrives with plane 0.
+DEV uint32_t weight_bar(uint32_t base, int k) { return base + OFF_BAR + (k >> 1) * 128 + BAR_WEIGHTS + 8 * (k & 1); }
+DEV void consumer_sync(int strip) { asm volatile("bar.sync %0, 128;" ::"r"(1 + strip) : "memory"); }
+DEV void converter_sync(int strip) { asm volatile("bar.sync %0, 64;" ::"r"(3 + strip) : "memory"); }
+
+DEV void bulk_load(uint32_t dst, const void* src, int bytes, uint32_t bar) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+               ::"r"(dst), "l"(src), "r"(bytes), "r"(bar) : "memory");
+}
+DEV uint32_t lds32(uint32_t a) {
+  uint32_t v;
+  asm volatile("ld.shared.u32 %0, [%1];" : "=r"(v) : "r"(a) : "memory");
+  return v;
+}
+DEV float2 lds64(uint32_t a) {
+  float2 v;
+  asm volatile("ld.shared.v2.f32 {%0, %1}, [%2];" : "=f"(v.x), "=f"(v.y) : "r"(a) : "memory");
+  return v;
+}
+DEV void lds128(uint32_t (&v)[4], uint32_t a) {
+  asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v[0]), "=r"(v[1]), "=r"(v[2]), "=r"(v[3]) : "r"(a) : "memory");
+}
+DEV void sts128_if(int on, uint32_t a, const uint32_t (&v)[4]) {
+  asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %5, 0;\n@p st.shared.v4.u32 [%0], {%1, %2, %3, %4};\n}"
+               ::"r"(a), "r"(v[0]), "r"(v[1]), "r"(v[2]), "r"(v[3]), "r"(on) : "memory");
+}
+DEV void store4_if(int on, float* dst, const float (&v)[4]) {
+  asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %5, 0;\n@p " ST_GLOBAL ".v4.f32 [%0], {%1, %2, %3, %4};\n}"
+               ::"l"(dst), "f"(v[0]), "f"(v[1]), "f"(v[2]), "f"(v[3]), "r"(on) : "memory");
+}
+DEV void store1_if(int on, float* dst, float v) {
+  asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %2, 0;\n@p st.global.f32 [%0], %1;\n}"
+               ::"l"(dst), "f"(v), "r"(on) : "memory");
+}
+DEV void ldmatrix(uint32_t* a, uint32_t addr) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(a[0]), "=r"(a[1]), "=r"(a[2]), "=r"(a[3]) : "r"(addr) : "memory");
+}
+DEV uint32_t pack(float lo, float hi) {
+  uint32_t r;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(r) : "f"(hi), "f"(lo));
+  return r;
+}
+DEV uint32_t max2(uint32_t a, uint32_t b) {
+  uint32_t r;
+  asm("max.f16x2 %0, %1, %2;" : "=r"(r) : "r"(a), "r"(b));
+  return r;
+}
+DEV uint32_t add2(uint32_t a, uint32_t b) {
+  uint32_t r;
+  asm volatile("add.rn.f16x2 %0, %1, %2;" : "=r"(r) : "r"(a), "r"(b));
+  return r;
+}
+DEV uint32_t sub2(uint32_t a, uint32_t b) {
+  uint32_t r;
+  asm volatile("sub.rn.f16x2 %0, %1, %2;" : "=r"(r) : "r"(a), "r"(b));
+  return r;
+}
+// A copy that stays ahead of the wgmma fence: blockIdx.y is zero, but the compiler cannot know it.
+DEV uint32_t copy_register(uint32_t a) {
+  uint32_t r;
+  asm volatile("xor.b32 %0, %1, %2;" : "=r"(r) : "r"(a), "r"(blockIdx.y));
+  return r;
+}
+DEV float2 unpack(uint32_t v) {
+  float2 f;
+  asm("{\n.reg .b16 lo, hi;\nmov.b32 {lo, hi}, %2;\ncvt.f32.f16 %0, lo;\ncvt.f32.f16 %1, hi;\n}"
+      : "=f"(f.x), "=f"(f.y) : "r"(v));
+  return f;
+}
+// A word is a pair of padded columns. Its 16 bytes hold that pair for the four lines of a group.
+DEV uint32_t word_offset(int word) { return (word & 3) * PITCH + (word >> 2) * 16; }
+
+// ---------------------------------------------------------------- products
+#define ACC8(c, i) c(d[i]), c(d[i + 1]), c(d[i + 2]), c(d[i + 3]), c(d[i + 4]), c(d[i + 5]), c(d[i + 6]), c(d[i + 7])
+#define ACC48(c) ACC8(c, 0), ACC8(c, 8), ACC8(c, 16), ACC8(c, 24), ACC8(c, 32), ACC8(c, 40)
+#define READ_WRITE(v) "+f"(v)
+#define WRITE_ONLY(v) "=f"(v)
+#define MMA_N96                                                                          \
+  "{\n.reg .pred p;\n.reg .b64 desc;\nsetp.ne.b32 p, %54, 0;\nmov.b64 desc, {%52, %53};\n" \
+  "wgmma.mma_async.sync.aligned.m64n96k16.f32.f16.f16 "                                  \
+  "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "              \
+  "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, "     \
+  "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47}, "    \
+  "{%48, %49, %50, %51}, desc, p, 1, 1, 0;\n}"
+
+// B is K-major without swizzle: leading offset 128 bytes, stride offset 256 bytes.
+DEV void wgmma_first(float (&d)[48], const uint32_t* a, uint32_t desc) {
+  asm volatile(MMA_N96 : ACC48(WRITE_ONLY)
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(desc), "r"(16), "n"(0));
+}
+DEV void wgmma_add(float (&d)[48], const uint32_t* a, uint32_t desc) {
+  asm volatile(MMA_N96 : ACC48(READ_WRITE)
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(desc), "r"(16), "n"(1));
+}
+DEV void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEV void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <int N>
+DEV void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(N) : "memory"); }
+DEV void pin(float (&d)[48]) {
+#pragma unroll
+  for (int i = 0; i < 48; i++) asm volatile("" : "+f"(d[i])::"memory");
+}
+
+// ---------------------------------------------------------------- strips
+// A strip covers at most two images: count0 pooled rows of the first, count1 of the second.
+struct Strip {
+  int image, row0, count0, count1;
+  DEV explicit Strip(int strip) {
+    const int lo = blockIdx.x * POOLED_ROWS / BLOCKS, hi = (blockIdx.x + 1) * POOLED_ROWS / BLOCKS;
+    int mid = (lo + hi + 1) >> 1;
+    if (lo / 27 != (mid - 1) / 27) mid = (lo + hi) >> 1;
+    const int first = strip ? mid : lo, length = strip ? hi - mid : mid - lo;
+    image = first / 27;
+    row0 = first - image * 27;
+    count0 = min(length, 27 - row0);
+    count1 = length - count0;
+  }
+  DEV int slots() const { return 2 * count0 + 3 + (count1 ? 2 * count1 + 3 : 0); }
+};
+
+// The positions [p0, p1) of one image. Position p of pair c has ring index p - origin + c % 8.
+struct Segment {
+  int image, p0, p1;
+  DEV Segment(const Strip& s, bool second) {
+    image = s.image + (second ? 1 : 0);
+    p0 = second ? 0 : 27 * s.row0;
+    p1 = p0 + 27 * (second ? s.count1 : s.count0);
+  }
+  DEV int origin() const { return p0 & ~7; }
+  DEV int chunks() const { return ((p1 - origin() + 6) >> 6) + 1; }
+  DEV int closed_chunks() const { return (p1 - origin()) >> 6; }  // those that the rows have moved past
+};
+
+// ---------------------------------------------------------------- input
+DEV int2 slot_coordinates(const Strip& s, int i) {
+  const int slots0 = 2 * s.count0 + 3;
+  const bool second = i >= slots0;
+  return make_int2(4 * (second ? i - slots0 : 2 * s.row0 + i) - 2, 3 * (s.image + (second ? 1 : 0)));
+}
+
+DEV void fetch_slot(const CUtensorMap* map, uint32_t base, int strip, const Strip& s, int i) {
+  const int2 at = slot_coordinates(s, i);
+  const int stage = i & 1;
+  const uint32_t bar = base + OFF_BAR + strip * 128 + BAR_RAW + 8 * stage;
+  // The first three slots are read again by the neighbouring strip; the rest is evicted first.
+  const uint64_t policy = (EVICT && i >= 3) ? 0x12F0000000000000ull : 0x1000000000000000ull;
+  bar_expect(bar, RAW);
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+      "[%0], [%1, {%3, %4, %5}], [%2], %6;"
+      ::"r"(base + OFF_RAW + (strip * RAW_STAGES + stage) * RAW), "l"(map), "r"(bar), "r"(0), "r"(at.x), "r"(at.y),
+      "l"(policy) : "memory");
+}
+
+DEV void prefetch_slot(const CUtensorMap* map, const Strip& s, int i) {
+  const int2 at = slot_coordinates(s, i);
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];"
+               ::"l"(map), "r"(0), "r"(at.x), "r"(at.y) : "memory");
+}
+
+// A thread owns words tid and tid + 64; word 0 and words 113..119 are zero padding.
+struct Converter {
+  const CUtensorMap* map;
+  uint32_t base, bars, dst;
+  int strip, tid, next, stage, phase;  // next: the raw slot to read; stage, phase: the plane to write
+
+  DEV void read(const Strip& s, uint32_t (&d)[24]) {
+    bar_wait(bars + BAR_RAW + 8 * (next & 1), (next >> 1) & 1);
+    const uint32_t raw = base + OFF_RAW + (strip * RAW_STAGES + (next & 1)) * RAW;
+#pragma unroll
+    for (int part = 0; part < 2; part++) {
+      const bool live = part ? tid <= 48 : tid >= 1;
+      const uint32_t src = raw + 8 * (part ? min(tid + 63, 111) : max(tid - 1, 0));
+      float2 v[12];
+#pragma unroll
+      for (int l = 0; l < 12; l++) v[l] = lds64(src + ((l % 3) * 4 + l / 3) * 896);  // line = 3 * row + channel
+#pragma unroll
+      for (int l = 0; l < 12; l++) {
+        d[12 * part + l] = live ? pack(v[l].x, v[l].y) : 0u;
+        asm volatile("" : "+r"(d[12 * part + l]));
+      }
+    }
+    converter_sync(strip);  // everyone has read this stage
+    const int total = s.slots();
+    if (tid == 0 && next + RAW_STAGES < total) {
+      fetch_slot(map, base, strip, s, next + RAW_STAGES);
+      if (next + RAW_STAGES + PREFETCH < total) prefetch_slot(map, s, next + RAW_STAGES + PREFETCH);
+    }
+    __syncwarp();
+    next++;
+  }
+
+  // Writes plane K: a + b for K = 0, else a - b. The first pair's planes also wait for their weights.
+  template <int K>
+  DEV void write(const uint32_t (&a)[24], const uint32_t (&b)[24], bool cold) {
+    bar_wait(bars + BAR_EMPTY + 8 * stage, phase ^ 1);
+#pragma unroll
+    for (int part = 0; part < 2; part++) {
+#pragma unroll
+      for (int j = 0; j < 3; j++) {
+        uint32_t h[4];
+#pragma unroll
+        for (int l = 0; l < 4; l++) {
+          const int i = 12 * part + 4 * j + l;
+          h[l] = K == 0 ? add2(a[i], b[i]) : sub2(a[i], b[i]);
+        }
+        sts128_if(part == 0 || tid < 56, dst + stage * SLOT + j * GROUP + part * 256, h);
+      }
+    }
+    if (cold) bar_wait(weight_bar(base, K), 0);
+    warp_arrive(bars + BAR_FULL + 8 * stage);
+    if (++stage == STAGES) {
+      stage = 0;
+      phase ^= 1;
+    }
+  }
+};
+
+DEV void convert(const CUtensorMap* map, uint32_t base, int strip) {
+  const Strip s(strip);
+  Converter c;
+  c.map = map;
+  c.base = base;
+  c.bars = base + OFF_BAR + strip * 128;
+  c.strip = strip;
+  c.tid = threadIdx.x & 63;
+  c.dst = base + OFF_RING + strip * (STAGES * SLOT) + word_offset(c.tid);
+  c.next = c.stage = c.phase = 0;
+
+#pragma unroll 1
+  for (int segment = 0; segment < 2; segment++) {
+    const int count = segment ? s.count1 : s.count0;
+    if (count == 0) break;
+    uint32_t d0[24], d1[24], d2[24];
+    c.read(s, d0);
+    c.read(s, d1);
+#pragma unroll 1
+    for (int p = 0;; p++) {
+      const bool cold = p == 0;
+      c.read(s, d2);
+      c.write<0>(d1, d2, cold);
+      c.write<1>(d2, d1, cold);
+      c.write<2>(d0, d2, cold);
+      if (p == count) break;  // the last conv row stands alone
+      c.read(s, d0);          // d3
+      c.write<3>(d0, d1, cold);
+#pragma unroll
+      for (int i = 0; i < 24; i++) {
+        d1[i] = d0[i];
+        d0[i] = d2[i];
+      }
+    }
+  }
+}
+
+// ---------------------------------------------------------------- output
+// Stores chunk j of a segment from ring half `buffer`. A half-warp takes the six pairs 8n + 4e + t, which
+// share their sector phase, and a lane four positions. EDGE masks what lies outside the segment.
+template <bool EDGE, int BATCH>
+DEV void drain(float* y, uint32_t base, int strip, const Segment& seg, int j, int buffer, int e, float scale) {
+  const int l = threadIdx.x & 15, t = (threadIdx.x >> 4) & 3, skew = 4 * e + t;
+  const int p = seg.origin() + 64 * j + 4 * l - skew;
+  const uint32_t src = base + OFF_OUT + strip * OUT_RING + t * OUT_PITCH + e * 512 + buffer * 256 + 16 * l;
+  const uint32_t bias = base + OFF_BIAS + 8 * skew;
+  float* dst = y + ((seg.image * 96 + skew) * PLANE + p);
+  const bool whole = !EDGE || (p >= seg.p0 && p + 4 <= seg.p1);
+  bool single[4];
+#pragma unroll
+  for (int k = 0; k < 4; k++) single[k] = !whole && p + k >= seg.p0 && p + k < seg.p1;
+
+#pragma unroll
+  for (int n0 = 0; n0 < 6; n0 += BATCH) {
+    uint32_t m[BATCH][4];
+    float2 b[BATCH];
+#pragma unroll
+    for (int n = 0; n < BATCH; n++) {
+      lds128(m[n], src + (n0 + n) * 1024);
+      b[n] = lds64(bias + (n0 + n) * 64);
+    }
+#pragma unroll
+    for (int n = 0; n < BATCH; n++) {
+#pragma unroll
+      for (int h = 0; h < 2; h++) {
+        float v[4];
+#pragma unroll
+        for (int k = 0; k < 4; k++) {
+          const float2 f = unpack(m[n][k]);
+          v[k] = fmaxf(fmaf(h ? f.y : f.x, scale, h ? b[n].y : b[n].x), 0.f);
+        }
+        float* out = dst + (8 * (n0 + n) + 48 * h) * PLANE;
+        store4_if(whole, out, v);
+        if (EDGE) {
+#pragma unroll
+          for (int k = 0; k < 4; k++) store1_if(single[k], out + k, v[k]);
+        }
+      }
+    }
+  }
+}
+
+// The store warps take every chunk but those still open when the strip ends.
+DEV void store(float* y, uint32_t base, int strip) {
+  const Strip s(strip);
+  const uint32_t bars = base + OFF_BAR + strip * 128;
+  bar_wait(weight_bar(base, 0), 0);
+  const float scale = __uint_as_float(lds32(base + OFF_BIAS + 384));
+  const int segments = s.count1 ? 2 : 1;
+  int chunk = 0;
+#pragma unroll 1
+  for (int segment = 0; segment < segments; segment++) {
+    const Segment seg(s, segment != 0);
+    const int count = segment == segments - 1 ? seg.closed_chunks() : seg.chunks();
+#pragma unroll 1
+    for (int j = 0; j < count; j++, chunk++) {
+      const int buffer = chunk & 1;
+      bar_wait(bars + BAR_OUT_FULL + 8 * buffer, (chunk >> 1) & 1);
+      if (j == 0 || j >= seg.closed_chunks()) {
+#pragma unroll 1
+        for (int e = 0; e < 2; e++) drain<true, 2>(y, base, strip, seg, j, buffer, e, scale);
+      } else {
+#pragma unroll 1
+        for (int e = 0; e < 2; e++) drain<false, 3>(y, base, strip, seg, j, buffer, e, scale);
+      }
+      warp_arrive(bars + BAR_OUT_EMPTY + 8 * buffer);
+    }
+  }
+}
+
+// ---------------------------------------------------------------- consumers
+// MMA rows g and g + 8 of warp w are pixels 14w + 2g and 14w + 2g + 1.
+struct Consumer {
+  uint32_t bars, desc, frag0, frag1, tail0, tail1, out_ring;
+  int slot, phase;         // the current plane
+  int pos, skewed_column;  // pos: running ring index of the next pooled row
+  bool writes;
+
+  DEV void acquire() {
+    const bool wraps = slot == STAGES - 1;
+    slot = wraps ? 0 : slot + 1;
+    phase ^= wraps ? 1 : 0;
+    bar_wait(bars + BAR_FULL + 8 * slot, phase);
+  }
+  DEV void release() const { warp_arrive(bars + BAR_EMPTY + 8 * slot); }
+  DEV void publish_chunk(int chunk) const { warp_arrive(bars + BAR_OUT_FULL + 8 * (chunk & 1)); }
+
+  // The fragments of dx = 0, 1, 2 for group j of the current plane.
+  DEV void load(uint32_t (&a)[12], int j) const {
+    const uint32_t offset = slot * SLOT + j * GROUP;
+    ldmatrix(a, frag0 + offset);
+    if (!SHARE_A) ldmatrix(a + 4, frag1 + offset);
+    ldmatrix(a + 8, frag0 + offset + 16);
+    if (SHARE_A) {
+      a[4] = copy_register(a[1]);
+      a[6] = copy_register(a[3]);
+      a[5] = copy_register(a[8]);
+      a[7] = copy_register(a[10]);
+    }
+  }
+
+  // Issues the three steps of weight group G, and waits for the group before it, which frees the other buffer.
+  template <int G>
+  DEV void multiply(float (&acc)[48], const uint32_t (&a)[12]) const {
+    wgmma_fence();
+    if (G == 0 || G == 3) wgmma_first(acc, a, desc + 3 * G * 192);
+    else wgmma_add(acc, a, desc + 3 * G * 192);
+    wgmma_add(acc, a + 4, desc + (3 * G + 1) * 192);
+    wgmma_add(acc, a + 8, desc + (3 * G + 2) * 192);
+    wgmma_commit();
+    if (G % 3 == 2) release();
+    wgmma_wait<1>();
+  }
+
+  DEV void write_pooled(const uint32_t (&m)[12]) {
+    const int top = (pos + 33) >> 6;  // the highest chunk that this row touches
+    bar_wait(bars + BAR_OUT_EMPTY + 8 * (top & 1), ((top >> 1) & 1) ^ 1);
+    const uint32_t even = out_ring + 4 * ((pos + skewed_column) & 127);
+    const uint32_t odd = out_ring + 4 * ((pos + skewed_column + 4) & 127);
+    if (writes) {
+#pragma unroll
+      for (int i = 0; i < 12; i++)
+        asm volatile("st.shared.u32 [%0], %1;" ::"r"(((i & 1) ? odd : even) + i * 512), "r"(m[i]) : "memory");
+    }
+    __syncwarp();
+    if ((pos & 63) + 27 >= 64) publish_chunk(pos >> 6);
+    pos += 27;
+  }
+
+  // Conv rows 2p (in P) and 2p + 1 (in Q, unless LAST). Row 2p completes pooled row p - 1.
+  template <bool LAST>
+  DEV void pair(uint32_t (&carry)[24], bool emit) {
+    float P[48], Q[48];
+    uint32_t a[12], b[12];
+    acquire();  // d1 + d2
+    load(a, 0);
+    multiply<0>(P, a);
+    load(b, 1);
+    multiply<1>(P, b);
+    load(a, 2);
+    multiply<2>(P, a);
+    acquire();  // d2 - d1
+    load(b, 0);
+    multiply<3>(Q, b);
+    load(a, 1);
+    multiply<4>(Q, a);
+    load(b, 2);
+    multiply<5>(Q, b);
+    acquire();  // d0 - d2
+    load(a, 0);
+
+    wgmma_wait<0>();
+    pin(P);
+    pin(Q);
+#pragma unroll
+    for (int i = 0; i < 48; i++) {
+      P[i] += Q[i];
+      if (!LAST) Q[i] = fmaf(Q[i], -2.f, P[i]);
+    }
+    pin(P);
+    if (!LAST) pin(Q);
+
+    multiply<6>(P, a);
+    load(b, 1);
+    multiply<7>(P, b);
+    load(a, 2);
+    multiply<8>(P, a);
+    if (!LAST) {
+      acquire();  // d3 - d1
+      load(b, 0);
+      multiply<9>(Q, b);
+      load(a, 1);
+      multiply<10>(Q, a);
+      const uint32_t offset = slot * SLOT;
+      b[0] = lds32(tail0 + offset);
+      b[1] = lds32(tail1 + offset);
+      b[2] = lds32(tail0 + offset + PITCH);
+      b[3] = lds32(tail1 + offset + PITCH);
+      wgmma_fence();
+      wgmma_add(Q, b, desc + 33 * 192);
+      wgmma_commit();
+      release();
+    }
+    wgmma_wait<0>();
+    pin(P);
+    if (!LAST) pin(Q);
+
+    uint32_t m[12];
+#pragma unroll
+    for (int i = 0; i < 12; i++) {
+      const uint32_t even = pack(P[4 * i], P[4 * i + 1]), odd = pack(P[4 * i + 2], P[4 * i + 3]);
+      const uint32_t left = max2(carry[2 * i], even);
+      m[i] = max2(max2(left, max2(carry[2 * i + 1], odd)), __shfl_down_sync(0xffffffffu, left, 4));
+      if (!LAST) {
+        carry[2 * i] = max2(even, pack(Q[4 * i], Q[4 * i + 1]));
+        carry[2 * i + 1] = max2(odd, pack(Q[4 * i + 2], Q[4 * i + 3]));
+      }
+    }
+    if (emit) write_pooled(m);
+  }
+};
+
+DEV void consume(float* y, uint32_t base, int strip) {
+  const Strip s(strip);
+  const int lane = threadIdx.x & 31, w = (threadIdx.x >> 5) & 3, g = lane >> 2, t = lane & 3;
+  const uint32_t ring = base + OFF_RING + strip * (STAGES * SLOT);
+  const int matrix_word = 28 * w + 4 * (lane & 7) + 2 * ((lane >> 3) & 1) + (lane >> 4);
+  const int tail_word = 28 * w + 4 * g + 2 * t;
+
+  Consumer c;
+  c.bars = base + OFF_BAR + strip * 128;
+  c.desc = ((base & 0x3FFFF) >> 4) | (8u << 16);
+  c.frag0 = ring + word_offset(matrix_word);
+  c.frag1 = ring + word_offset(matrix_word + 2);
+  c.tail0 = ring + 2 * GROUP + word_offset(tail_word);
+  c.tail1 = ring + 2 * GROUP + word_offset(min(tail_word + 2, 118));
+  c.out_ring = base + OFF_OUT + strip * OUT_RING + t * OUT_PITCH;
+  c.slot = STAGES - 1;
+  c.phase = 1;
+  c.pos = (27 * s.row0) & 7;
+  c.skewed_column = 7 * w + g + t;
+  c.writes = g < 7 && 7 * w + g < 27;
+
+  bar_wait(weight_bar(base, 0), 0);
+
+#pragma unroll 1
+  for (int segment = 0; segment < 2; segment++) {
+    const int count = segment ? s.count1 : s.count0;
+    if (count == 0) break;
+    if (segment) {  // hand over the open chunks of the first image, and start a new one
+      const int low = c.pos >> 6, top = (c.pos + 6) >> 6;
+      c.publish_chunk(low);
+      if (top != low) c.publish_chunk(top);
+      c.pos = 64 * (top + 1);
+    }
+
+    uint32_t carry[24];
+#pragma unroll
+    for (int i = 0; i < 24; i++) carry[i] = 0;
+#pragma unroll 1
+    for (int p = 0; p < count; p++) c.pair<false>(carry, p > 0);
+    c.pair<true>(carry, true);
+  }
+
+  // The one or two chunks that are still open are stored by all four warps.
+  consumer_sync(strip);
+  const Segment seg(s, s.count1 != 0);
+  const float scale = __uint_as_float(lds32(base + OFF_BIAS + 384));
+  int chunk = c.pos >> 6;
+#pragma unroll 1
+  for (int j = seg.closed_chunks(); j < seg.chunks(); j++, chunk++)
+    drain<true, 6>(y, base, strip, seg, j, chunk & 1, w >> 1, scale);
+}
+
+__global__ void __launch_bounds__(512, 1)
+conv_pool_kernel(const __grid_constant__ CUtensorMap map, const half* __restrict__ weights,
+                 const float* __restrict__ bias, float* __restrict__ y) {
+  extern __shared__ __align__(1024) unsigned char smem[];
+  const uint32_t base = (uint32_t)__cvta_generic_to_shared(smem);
+  const int wg = __shfl_sync(0xffffffffu, (int)(threadIdx.x >> 7), 0);
+
+  if (threadIdx.x < 32) {
+    const int at = 8 * (threadIdx.x & 15);
+    const int count = at < BAR_EMPTY       ? 2
+                      : at < BAR_RAW       ? 4
+                      : at < BAR_OUT_FULL  ? 1
+                      : at < BAR_OUT_EMPTY ? 4
+                      : at < BAR_WEIGHTS   ? 2
+                                           : 1;
+    bar_init(base + OFF_BAR + 8 * threadIdx.x, count);
+    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+    __syncwarp();
+    if (threadIdx.x == 0) {
+      const Strip first(0), second(1);
+      fetch_slot(&map, base, 0, first, 0);
+      fetch_slot(&map, base, 0, first, 1);
+      prefetch_slot(&map, first, 2);
+      fetch_slot(&map, base, 1, second, 0);
+      fetch_slot(&map, base, 1, second, 1);
+      prefetch_slot(&map, second, 2);
+#pragma unroll
+      for (int k = 0; k < 4; k++) {
+        const int bytes = k < 3 ? W_PLANE : W_BYTES - 3 * W_PLANE;
+        const uint32_t bar = weight_bar(base, k);
+        bar_expect(bar, bytes + (k == 0 ? BIAS_BYTES : 0));
+        if (k == 0) bulk_load(base + OFF_BIAS, bias, BIAS_BYTES, bar);
+        bulk_load(base + k * W_PLANE, weights + k * (W_PLANE / 2), bytes, bar);
+      }
+#pragma unroll
+      for (int i = 3; i < RAW_STAGES + PREFETCH; i++) {
+        prefetch_slot(&map, first, i);
+        prefetch_slot(&map, second, i);
+      }
+    }
+    __syncwarp();
+  } else if (threadIdx.x < 39) {  // the blocks share the work of bringing the weights to L2
+    const int line = blockIdx.x * 7 + (threadIdx.x - 32);
+    if (line < W_BYTES / 128) asm volatile("prefetch.global.L2 [%0];" ::"l"(weights + line * 64));
+  }
+  __syncthreads();
+
+  const int strip = __shfl_sync(0xffffffffu, (int)((threadIdx.x >> 6) & 1), 0);
+  if (wg == 3) {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 56;");
+    store(y, base, strip);
+  } else if (wg == 2) {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 104;");
+    convert(&map, base, strip);
+  } else {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 176;");
+    consume(y, base, wg);
+  }
+}
+
+extern "C" void conv_pool(const float* x, const half* weights, const float* bias, float* y, cudaStream_t stream) {
+  static bool ready = false;
+  if (!ready) {
+    cudaFuncSetAttribute(conv_pool_kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, SMEM);
+    ready = true;
+  }
+  CUtensorMap map;
+  cuuint64_t dims[3] = {224, 224, 300}, strides[2] = {224 * 4, 224 * 224 * 4};
+  cuuint32_t box[3] = {224, 4, 3}, steps[3] = {1, 1, 1};
+  cuTensorMapEncodeTiled(&map, CU_TENSOR_MAP_DATA_TYPE_FLOAT32, 3, const_cast<float*>(x), dims, strides, box, steps,
+                         CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_NONE,
+                         CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  conv_pool_kernel<<<BLOCKS, 512, SMEM, stream>>>(map, weights, bias, y);
+}

@@ -1,0 +1,349 @@
+// Single-pass LayerNorm that sweeps memory in address order. 128 resident blocks with 8 streaming warps; in each
+// step the 1024 warps take adjacent tiles of 2 KB, so an item is 8 contiguous windows.
+// Every warp streams x through a private ring of 14 bulk copies. For every 8 refills in a block, its prefetch warp
+// draws a global ticket and brings that 16 KB chunk of x into L2, so DRAM sees one ascending front, AHEAD windows
+// before the ring loads. Weight and bias stay in 128 registers as pairs of 16-bit fixed-point values (a midpoint and
+// a step for each thread); weights that pack badly are read as FP32.
+// Statistics run LEAD tiles ahead of the output, and a separate warp exchanges them through polled global slots.
+// Calls alternate between two sets of slots and ticket counters, and each call clears the other set.
+// PIECES: prefetch instructions for one chunk. STORE_MODE: 0 default, 1 .cs, 2 .cg.
+// arch: sm_90a
+// tune: AHEAD = 2, 3, 1
+// tune: LEAD = 12, 13, 11
+// tune: STORE_MODE = 1, 0, 2
+// tune: PIECES = 1, 4
+#include <cuda_runtime.h>
+#include <cstdint>
+
+#define DEV __device__ __forceinline__
+using u64 = unsigned long long;
+
+constexpr int ITEMS = 16, BLOCKS = 128, WARPS = 8, THREADS = 384, SLICE = 32768, ITEM = BLOCKS * SLICE;
+constexpr int TILE_BYTES = 2048, TILE_VECS = TILE_BYTES / 16, PER_TILE = TILE_VECS / 32;
+constexpr int STEPS = 8, SLOTS = 14, TILES = ITEMS * STEPS;
+constexpr int WINDOW = BLOCKS * WARPS * TILE_VECS;  // float4 that the grid covers in a step
+constexpr int VECS = STEPS * PER_TILE;              // float4 of an item that a thread owns
+constexpr int SET_WORDS = ITEMS * BLOCKS * 4;       // one 32-byte sector for each item and block
+// The global state, in 64-bit words: two sets of slots, an epoch for each block, two ticket counters.
+constexpr int EPOCH_WORD = 2 * SET_WORDS, TICKET_WORD = EPOCH_WORD + 4 * BLOCKS, LINE_WORDS = 16;
+// The first SLOTS windows go straight to the rings; tickets cover the rest of x.
+constexpr uint32_t CHUNK_BYTES = WARPS * TILE_BYTES, PIECE_BYTES = CHUNK_BYTES / PIECES;
+constexpr uint32_t BLOCK_TICKETS = TILES - SLOTS, ALL_TICKETS = BLOCK_TICKETS * BLOCKS;
+// A warp's shared memory is its ring and a barrier for each slot.
+constexpr int OFF_BAR = SLOTS * TILE_BYTES, WARP_BYTES = OFF_BAR + 128;
+// One buffer of each kind is enough: a warp publishes item i + 1 only after it has read the result of item i.
+constexpr int OFF_PART = WARPS * WARP_BYTES, OFF_RESULT = OFF_PART + 64;
+constexpr int PART_BAR = OFF_RESULT + 16, RESULT_BAR = PART_BAR + 8;
+// The credit word: bits 0-15 count credits (WARPS for one ticket), and bit 16 is the call's set.
+constexpr int OFF_CREDITS = RESULT_BAR + 8, SMEM_BYTES = OFF_CREDITS + 8;
+constexpr u64 UNSET = ~0ull, EVICT_FIRST = 0x12F0000000000000ull;
+static_assert(SMEM_BYTES <= 232448 && LEAD >= STEPS && LEAD < SLOTS, "layout");
+
+DEV void bar_init(uint32_t bar, uint32_t count) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(bar), "r"(count) : "memory");
+}
+DEV void bar_wait(uint32_t bar, uint32_t parity) {
+  asm volatile("{\n.reg .pred p;\nWAIT_LOOP:\n"
+               "mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1;\n"
+               "@p bra WAIT_DONE;\nbra WAIT_LOOP;\nWAIT_DONE:\n}" ::"r"(bar), "r"(parity) : "memory");
+}
+DEV void bar_arrive(uint32_t bar) { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(bar) : "memory"); }
+// Requests tile n of the warp whose first tile is at `x`.
+DEV void load_tile(const float4* x, uint32_t ring, uint32_t n, uint32_t slot) {
+  const uint32_t bar = ring + OFF_BAR + 8 * slot;
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(bar), "r"(TILE_BYTES) : "memory");
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+               " [%0], [%1], %2, [%3], %4;"
+               ::"r"(ring + slot * TILE_BYTES), "l"(x + n * WINDOW), "r"(TILE_BYTES), "r"(bar), "l"(EVICT_FIRST)
+               : "memory");
+}
+DEV float4 lds128(uint32_t addr) {
+  float4 v;
+  asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];"
+               : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w) : "r"(addr) : "memory");
+  return v;
+}
+DEV void store(float4* dst, float4 v) {
+  if (STORE_MODE == 1) __stcs(dst, v);
+  else if (STORE_MODE == 2) __stcg(dst, v);
+  else *dst = v;
+}
+DEV u64 peek(const u64* p) {
+  u64 v;
+  asm volatile("ld.relaxed.gpu.global.b64 %0, [%1];" : "=l"(v) : "l"(p) : "memory");
+  return v;
+}
+DEV void post(u64* p, u64 v) { asm volatile("st.relaxed.gpu.global.b64 [%0], %1;" ::"l"(p), "l"(v) : "memory"); }
+DEV float2 unpack(u64 v) { return make_float2(__uint_as_float((uint32_t)v), __uint_as_float((uint32_t)(v >> 32))); }
+DEV void add_credits(uint32_t base, uint32_t amount) {
+  asm volatile("red.shared.add.u32 [%0], %1;" ::"r"(base + OFF_CREDITS), "r"(amount) : "memory");
+}
+
+// Chan's merge of two (mean, M2) pairs of `count` values each.
+DEV float2 merge(float2 a, float2 b, float count) {
+  const float d = a.x - b.x;
+  return make_float2(0.5f * (a.x + b.x), fmaf(d * d, 0.5f * count, a.y + b.y));
+}
+template <int LANES>
+DEV float2 merge_lanes(float2 a, float count) {
+#pragma unroll
+  for (int o = 1; o < LANES; o *= 2)
+    a = merge(a, make_float2(__shfl_xor_sync(0xffffffffu, a.x, o), __shfl_xor_sync(0xffffffffu, a.y, o)), count * o);
+  return a;
+}
+
+// Sums about a pivot of the thread's own.
+struct Moments {
+  float pivot = 0.f, sum = 0.f, squares = 0.f;
+
+  DEV void add_tile(uint32_t ring, uint32_t n, bool first) {
+    const uint32_t slot = n % SLOTS;
+    bar_wait(ring + OFF_BAR + 8 * slot, (n / SLOTS) & 1);
+    const uint32_t src = ring + slot * TILE_BYTES + 16 * (threadIdx.x & 31);
+#pragma unroll
+    for (int i = 0; i < PER_TILE; i++) {
+      const float4 v = lds128(src + 512 * i);
+      if (first && i == 0) {
+        pivot = v.x;
+        sum = squares = 0.f;
+      }
+      const float d0 = v.x - pivot, d1 = v.y - pivot, d2 = v.z - pivot, d3 = v.w - pivot;
+      sum += (d0 + d1) + (d2 + d3);
+      squares += fmaf(d0, d0, d1 * d1) + fmaf(d2, d2, d3 * d3);
+    }
+  }
+};
+
+// Hands the warp's statistics to the exchange warp, without waiting.
+DEV void publish(const Moments& m, float origin, uint32_t base, int warp) {
+  constexpr float COUNT = 4.f * VECS;
+  const float shift = m.sum * (1.f / COUNT);
+  float2 stat = make_float2((m.pivot - origin) + shift, fmaxf(fmaf(-m.sum, shift, m.squares), 0.f));
+  stat = merge_lanes<32>(stat, COUNT);
+  if ((threadIdx.x & 31) == 0) {
+    asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(base + OFF_PART + 8 * warp), "f"(stat.x), "f"(stat.y)
+                 : "memory");
+    bar_arrive(base + PART_BAR);
+  }
+  __syncwarp();
+}
+
+// The exchange warp: block statistics out, and the item's scale and offset back.
+DEV void run_exchange(uint32_t base, u64* state, float eps) {
+  const int lane = threadIdx.x & 31;
+  u64* epoch = state + EPOCH_WORD + 4 * blockIdx.x;
+  const uint32_t set = __shfl_sync(0xffffffffu, (uint32_t)peek(epoch) & 1, 0);
+  u64* slots = state + set * SET_WORDS;
+#pragma unroll
+  for (int i = lane; i < 4 * ITEMS; i += 32)
+    post(state + (set ^ 1) * SET_WORDS + ((i >> 2) * BLOCKS + blockIdx.x) * 4 + (i & 3), UNSET);
+  if (lane == 0) {
+    post(epoch, set ^ 1);
+    if (blockIdx.x == 0) post(state + TICKET_WORD + (set ^ 1) * LINE_WORDS, 0);
+  }
+  __syncwarp();
+
+#pragma unroll 1
+  for (uint32_t item = 0; item < ITEMS; item++, slots += 4 * BLOCKS) {
+    bar_wait(base + PART_BAR, item & 1);
+    float2 stat;
+    asm volatile("ld.shared.v2.f32 {%0, %1}, [%2];"
+                 : "=f"(stat.x), "=f"(stat.y) : "r"(base + OFF_PART + 8 * (lane & 7)) : "memory");
+    stat = merge_lanes<WARPS>(stat, 128.f * VECS);
+    if (lane < 4)
+      post(slots + 4 * blockIdx.x + lane, ((u64)(__float_as_uint(stat.y) & 0x7fffffffu) << 32) | __float_as_uint(stat.x));
+    // The free tickets carry the set. They precede every refill, because refills follow the first result.
+    if (item == 0 && lane == 0) add_credits(base, (set << 16) + AHEAD * WARPS);
+    __syncwarp();
+
+    const u64* row = slots + 4 * lane;
+    u64 v0 = UNSET, v1 = UNSET, v2 = UNSET, v3 = UNSET;
+    while (true) {
+      if (v0 == UNSET) v0 = peek(row);
+      if (v1 == UNSET) v1 = peek(row + 128);
+      if (v2 == UNSET) v2 = peek(row + 256);
+      if (v3 == UNSET) v3 = peek(row + 384);
+      if (!__any_sync(0xffffffffu, v0 == UNSET || v1 == UNSET || v2 == UNSET || v3 == UNSET)) break;
+      __nanosleep(100);
+    }
+    stat = merge(merge(unpack(v0), unpack(v1), SLICE), merge(unpack(v2), unpack(v3), SLICE), 2.f * SLICE);
+    stat = merge_lanes<32>(stat, 4.f * SLICE);
+    if (lane == 0) {
+      // The decoding constant 2^23 travels with the result, so that decoding cannot be hoisted out of the item loop.
+      const float rstd = rsqrtf(fmaf(stat.y, 1.f / ITEM, eps));
+      asm volatile("st.shared.v4.f32 [%0], {%1, %2, %3, %3};"
+                   ::"r"(base + OFF_RESULT), "f"(rstd), "f"(-stat.x * rstd), "f"(8388608.f) : "memory");
+      bar_arrive(base + RESULT_BAR);
+    }
+    __syncwarp();
+  }
+}
+
+// The prefetch thread: turns the block's credits into tickets, and tickets into L2 prefetches.
+DEV void run_prefetch(uint32_t base, const float4* x, u64* state) {
+  const char* front = reinterpret_cast<const char*>(x + SLOTS * WINDOW);
+  uint32_t taken = 0;
+#pragma unroll 1
+  while (taken < BLOCK_TICKETS) {
+    uint32_t word;
+    asm volatile("ld.volatile.shared.u32 %0, [%1];" : "=r"(word) : "r"(base + OFF_CREDITS) : "memory");
+    const uint32_t credits = (word & 0xffffu) / WARPS;
+    const uint32_t earned = credits < BLOCK_TICKETS ? credits : BLOCK_TICKETS;
+    if (earned == taken) {
+      __nanosleep(50);
+      continue;
+    }
+    uint32_t* counter = reinterpret_cast<uint32_t*>(state + TICKET_WORD + ((word >> 16) & 1) * LINE_WORDS);
+    uint32_t ticket;
+    asm volatile("atom.relaxed.gpu.global.add.u32 %0, [%1], %2;"
+                 : "=r"(ticket) : "l"(counter), "r"(earned - taken) : "memory");
+#pragma unroll 1
+    for (; taken < earned; taken++, ticket++) {
+      if (ticket < ALL_TICKETS) {
+        const char* chunk = front + (size_t)ticket * CHUNK_BYTES;
+#pragma unroll
+        for (int i = 0; i < PIECES; i++)
+          asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;"
+                       ::"l"(chunk + i * PIECE_BYTES), "r"(PIECE_BYTES) : "memory");
+      }
+    }
+  }
+}
+
+// scale = (weight step, weight midpoint, bias step, bias midpoint).
+DEV float affine(float t, uint32_t word, uint32_t magic, const float4& scale) {
+  constexpr float ZERO = 8388608.f + 32768.f;
+  const float w = fmaf(__uint_as_float(__byte_perm(word, magic, 0x7610)) - ZERO, scale.x, scale.y);
+  const float b = fmaf(__uint_as_float(__byte_perm(word, magic, 0x7632)) - ZERO, scale.z, scale.w);
+  return fmaf(t, w, b);
+}
+
+// PACKED: `weight` holds the packed words and `bias` each thread's scales.
+template <bool PACKED>
+__global__ void __launch_bounds__(THREADS, 1)
+layernorm_kernel(const float4* __restrict__ x, const float4* __restrict__ weight, const float4* __restrict__ bias,
+                 float4* __restrict__ y, u64* state, float eps) {
+  extern __shared__ __align__(128) uint8_t smem[];
+  const int tid = threadIdx.x, lane = tid & 31;
+  const int warp = __shfl_sync(0xffffffffu, tid >> 5, 0);
+  const uint32_t base = (uint32_t)__cvta_generic_to_shared(smem), ring = base + warp * WARP_BYTES;
+  const uint32_t first = (blockIdx.x * WARPS + warp) * TILE_VECS;  // the warp's place in every window
+  const float4* stream = x + first;
+
+  if (warp < WARPS && lane == 0) {
+#pragma unroll
+    for (int i = 0; i < SLOTS; i++) bar_init(ring + OFF_BAR + 8 * i, 1);
+    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#pragma unroll
+    for (int n = 0; n < STEPS; n++) load_tile(stream, ring, n, n);
+  } else if (tid == 32 * WARPS) {
+    bar_init(base + PART_BAR, WARPS);
+    bar_init(base + RESULT_BAR, 1);
+    asm volatile("st.shared.u32 [%0], %1;" ::"r"(base + OFF_CREDITS), "r"(0u) : "memory");
+  }
+  __syncthreads();
+
+  if (warp >= WARPS) {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 56;");
+    if (warp == WARPS) {
+      run_exchange(base, state, eps);
+    } else if (warp == WARPS + 1) {
+      if (lane == 0) run_prefetch(base, x, state);
+    }
+  } else {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 224;");
+    float origin = __ldg(reinterpret_cast<const float*>(x));  // all means are relative to the item's first value
+    uint4 words[VECS];
+    float4 scale = make_float4(0.f, 0.f, 0.f, 0.f);
+    if constexpr (PACKED) {
+      scale = __ldcs(bias + blockIdx.x * (32 * WARPS) + tid);
+      const uint4* src = reinterpret_cast<const uint4*>(weight) + first + lane;
+#pragma unroll
+      for (int k = 0; k < VECS; k++)
+        asm volatile("ld.global.cs.v4.b32 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(words[k].x), "=r"(words[k].y), "=r"(words[k].z), "=r"(words[k].w)
+                     : "l"(src + (k / PER_TILE) * WINDOW + (k % PER_TILE) * 32) : "memory");
+    }
+    if (lane == 0) {
+#pragma unroll
+      for (int n = STEPS; n < SLOTS; n++) load_tile(stream, ring, n, n);
+    }
+    __syncwarp();
+
+    Moments m;
+#pragma unroll 1
+    for (uint32_t n = 0; n < STEPS; n++) m.add_tile(ring, n, n == 0);
+    publish(m, origin, base, warp);
+#pragma unroll 1
+    for (uint32_t n = STEPS; n < LEAD; n++) m.add_tile(ring, n, n == STEPS);
+
+#pragma unroll 1
+    for (uint32_t item = 0; item < ITEMS; item++) {
+      const uint32_t n0 = item * STEPS;
+      const float next_origin = __ldg(reinterpret_cast<const float*>(x) + (item + 1 < ITEMS ? item + 1 : item) * ITEM);
+      bar_wait(base + RESULT_BAR, item & 1);
+      const float4 result = lds128(base + OFF_RESULT);
+      const float rstd = result.x, offset = result.y;
+      const uint32_t magic = __float_as_uint(result.z);
+      float4* dst = y + (n0 * WINDOW + first + lane);
+
+#pragma unroll
+      for (int j = 0; j < STEPS; j++) {
+        const uint32_t n = n0 + j, slot = n % SLOTS;
+        const uint32_t src = ring + slot * TILE_BYTES + 16 * lane;
+        float4 v[PER_TILE];
+#pragma unroll
+        for (int i = 0; i < PER_TILE; i++) v[i] = lds128(src + 512 * i);
+#pragma unroll
+        for (int i = 0; i < PER_TILE; i++) {
+          const float4 t = make_float4(fmaf(v[i].x - origin, rstd, offset), fmaf(v[i].y - origin, rstd, offset),
+                                       fmaf(v[i].z - origin, rstd, offset), fmaf(v[i].w - origin, rstd, offset));
+          if constexpr (PACKED) {
+            const uint4 p = words[j * PER_TILE + i];
+            v[i] = make_float4(affine(t.x, p.x, magic, scale), affine(t.y, p.y, magic, scale),
+                               affine(t.z, p.z, magic, scale), affine(t.w, p.w, magic, scale));
+          } else {
+            const uint32_t at = first + lane + j * WINDOW + 32 * i;
+            const float4 w = __ldcg(weight + at), b = __ldcg(bias + at);
+            v[i] = make_float4(fmaf(t.x, w.x, b.x), fmaf(t.y, w.y, b.y), fmaf(t.z, w.z, b.z), fmaf(t.w, w.w, b.w));
+          }
+        }
+#pragma unroll
+        for (int i = 0; i < PER_TILE; i++) store(dst + j * WINDOW + 32 * i, v[i]);
+
+        // The slot has been read: refill it, and credit the prefetch warp.
+        __syncwarp();
+        if (lane == 0 && n + SLOTS < TILES) {
+          load_tile(stream, ring, n + SLOTS, slot);
+          add_credits(base, 1);
+        }
+        __syncwarp();
+
+        if (n + LEAD < TILES) {
+          m.add_tile(ring, n + LEAD, (j + LEAD) % STEPS == 0);
+          if ((j + LEAD) % STEPS == STEPS - 1) publish(m, next_origin, base, warp);
+        }
+      }
+      origin = next_origin;
+    }
+  }
+}
+
+template <bool PACKED>
+static void launch(const float* x, const void* weight, const void* bias, float* y, void* state, float eps,
+                   cudaStream_t stream) {
+  static bool ready = false;
+  if (!ready) {
+    cudaFuncSetAttribute(layernorm_kernel<PACKED>, cudaFuncAttributeMaxDynamicSharedMemorySize, SMEM_BYTES);
+    ready = true;
+  }
+  layernorm_kernel<PACKED><<<BLOCKS, THREADS, SMEM_BYTES, stream>>>(
+      (const float4*)x, (const float4*)weight, (const float4*)bias, (float4*)y, (u64*)state, eps);
+}
+
+extern "C" void layernorm(const float* x, const void* weight, const void* bias, float* y, void* state, float eps,
+                          int packed, cudaStream_t stream) {
+  if (packed) launch<true>(x, weight, bias, y, state, eps, stream);
+  else launch<false>(x, weight, bias, y, state, eps, stream);
+}
