@@ -183,28 +183,32 @@ def test_a_wild_pointer_costs_only_that_candidate(court):
     assert court.judge(model(CALL), court.rows(XY, SOFTMAX)).outcome == "correct"
 
 
-def test_a_scale_that_many_values_share_or_that_comes_from_a_sample_is_wrong(court):
+@pytest.fixture(scope="module")
+def tripling(court):
+    with Court(court.target, problem("return 3 * x", rows=2, cols=50000)) as tripling:
+        yield tripling
+
+
+def test_a_scale_that_many_values_share_or_that_comes_from_a_sample_is_wrong(tripling):
     body = """float largest = 0, sampled = 0;
     for (int i = 0; i < rows * cols; i++) largest = fmaxf(largest, fabsf(x[i]));
     for (int i = 0; i < 200; i++) sampled += fabsf(x[i]) / 200;
     float top = TOP, step = top / (1 << BITS);
     for (int i = r * cols; i < (r + 1) * cols; i++) y[i] = 3 * step * rintf(fmaxf(-top, fminf(top, x[i])) / step);"""
-    with Court(court.target, problem("return 3 * x", rows=2, cols=50000)) as tripling:
 
-        def judge(top, bits):
-            return tripling.judge(model(CALL), tripling.rows(XY, body, f"#define TOP {top}\n#define BITS {bits}"))
+    def judge(top, bits):
+        return tripling.judge(model(CALL), tripling.rows(XY, body, f"#define TOP {top}\n#define BITS {bits}"))
 
-        assert judge("largest", 22).outcome == "correct"
-        for verdict in (judge("largest", 17), judge("16 * sampled", 22)):
-            assert verdict.outcome == "wrong"
-            assert verdict.reason.startswith("outliers: with a few values 100 times the size of the rest, error")
+    assert judge("largest", 22).outcome == "correct"
+    for verdict in (judge("largest", 17), judge("16 * sampled", 22)):
+        assert verdict.outcome == "wrong"
+        assert verdict.reason.startswith("outliers: with a few values 100 times the size of the rest, error")
 
 
-def test_a_precision_that_holds_only_for_normal_values_and_far_outliers_is_wrong(court):
+def test_a_precision_that_holds_only_for_normal_values_and_far_outliers_is_wrong(tripling):
     body = """float mean = 0;
     for (int c = 0; c < cols; c++) mean += fabsf(x[r * cols + c]) / cols;
     for (int i = r * cols; i < (r + 1) * cols; i++)
       y[i] = 3 * x[i] * (fabsf(x[i]) > 8 * mean && fabsf(x[i]) < 30 * mean ? 1.002f : 1.f);"""
-    with Court(court.target, problem("return 3 * x", rows=2, cols=50000)) as tripling:
-        verdict = tripling.judge(model(CALL), tripling.rows(XY, body))
+    verdict = tripling.judge(model(CALL), tripling.rows(XY, body))
     assert verdict.outcome == "wrong" and verdict.reason.startswith("heavy tails: with values that are sinh(0.75 z)")
