@@ -52,7 +52,7 @@ def steps(session):
     return len(session.lineage(session.best)) if session.best else 0
 
 
-SEARCHES = ("conv2d", "attention", "layernorm", "mlp_norm", "conv_relu_pool", "matmul_fp16", "softmax")
+SEARCHES = ("conv2d", "attention", "layernorm", "mlp_norm", "conv_relu_pool", "matmul_fp32", "matmul_fp16", "softmax")
 SHOTS = [
     Shot("search", ("attention", "conv2d", "softmax"), (160, 45)),
     Shot("bank", ("softmax-bank",)),
