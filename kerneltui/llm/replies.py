@@ -11,7 +11,7 @@ from kerneltui.records.candidate import Candidate
 from kerneltui.records.errors import KerneltuiError
 from kerneltui.records.events import CATEGORIES
 
-MAX_TITLE, MAX_RATIONALE = 300, 4000  # characters; both go into later prompts
+MAX_TITLE, MAX_RATIONALE = 300, 12_000  # characters; both go into later prompts
 _KERNEL_LABELS = {"cuda", "cu", "cuh", "cpp", "c++", "cxx", "cc", "c", "hpp", "h", "cudacpp", "nvcc"}
 _OTHER_LABELS = {"diff", "patch", "bash", "sh", "shell", "console", "json"}
 _MODEL_CLASS = re.compile(r"^[ \t]*class[ \t]+ModelNew\b|^ModelNew[ \t]*=", re.M)

@@ -6,6 +6,7 @@ from kerneltui.records.session import Branch, Idea, Session
 
 LATEST = 28  # ideas listed from the end
 MEMORABLE = 6  # of the older ones: this many of the largest gains, and as many that the operator pruned
+SETTINGS = 10  # of a seed's sweep
 
 
 def best_of(session: Session, idea: Idea) -> Branch | None:
@@ -52,6 +53,23 @@ def _outcome(session: Session, idea: Idea) -> str:
         said = "not judged" if idea.pruned else "being tried now"
     rejected = idea.pruned or (best and best.pruned)
     return said + ("; pruned by the operator" if rejected else "")
+
+
+def sweep(session: Session, branch: Branch) -> list[str]:
+    """How the `// tune:` values of a branch's code did, the fastest first."""
+    written = session.branches[branch.parent] if branch.kind == "tune" and branch.parent else branch
+    trials = [b for key in written.changes if (b := session.branches[key]).kind == "tune" and b.verdict]
+    if not trials:
+        return []
+
+    def result(trial: Branch) -> str:
+        assert trial.source and trial.verdict
+        values = " ".join(f"{name}={value}" for name, value in trial.source.tune.items()) or "as first written"
+        timing = trial.verdict.timing
+        return f"{clip(values, 160)}: {f'{timing.speedup:.0%}' if timing else trial.verdict.outcome}"
+
+    ranked = sorted([written, *trials], key=lambda trial: -(trial.speedup or 0.0))[:SETTINGS]
+    return [f"Tuned values tried, with their speed against eager: {'; '.join(map(result, ranked))}."]
 
 
 def clip(text: str, size: int) -> str:

@@ -15,7 +15,7 @@ from kerneltui.records.models import Prompt
 from kerneltui.records.session import Branch, Session
 from kerneltui.search import menu
 from kerneltui.search.diagnosis import diagnose, memory_bound
-from kerneltui.search.history import clip, history
+from kerneltui.search.history import clip, history, sweep
 from kerneltui.store.file import SessionFile
 
 SHIPPED = Path(__file__).with_name("prompts")
@@ -80,7 +80,7 @@ class Prompter:
         return {
             "id": branch_id,
             "candidate": await self._candidate(source),
-            "diagnosis": diagnose(session.baseline, branch),
+            "diagnosis": diagnose(session.baseline, branch) + sweep(session, branch),
             "line": [clip(session.ideas[idea].title, 120) for idea in steps][-LINEAGE:],
         }
 

@@ -159,6 +159,11 @@ def test_ideas_as_models_really_send_them(reply):
     assert parse_ideas(reply) == IDEAS
 
 
+def test_a_long_plan_reaches_its_writer_whole():
+    plan = ProposedIdea("A", "memory", "Stage the tile. " * 500 + "Mind the last barrier.")
+    assert parse_ideas(as_json([plan])) == [plan]
+
+
 def test_an_unknown_category_is_left_empty():
     assert parse_ideas('{"ideas": [{"title": "A", "category": "magic"}, 7, null, "B"]}') == [
         ProposedIdea("A"),

@@ -1,3 +1,4 @@
+import re
 import threading
 
 import pytest
@@ -114,6 +115,7 @@ async def test_tuning_costs_no_tokens_keeps_its_cap_and_its_winner_seeds(new, au
     await search.change(rounds=2)
     session = await search.run()
     assert "// tune: A = 3, 1, 2\n// tune: B = 4, 1, 2" in endpoint.prompts("write")[-1]
+    assert re.search(r"Tuned values tried.*: A=3 B=4 C=1: \d+%; .*; as first written: ", endpoint.prompts("ideas")[-1])
     assert session.branches[session.best].source.tune == {"A": "3", "B": "4", "C": "5"}
 
 
