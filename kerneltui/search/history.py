@@ -14,6 +14,15 @@ def best_of(session: Session, idea: Idea) -> Branch | None:
     return max(correct, key=lambda branch: branch.speedup or 0.0, default=None)
 
 
+def untuned(session: Session, branch: Branch) -> Branch:
+    """The branch that a tuning was made from, or any other branch itself."""
+    return session.branches[branch.parent] if branch.kind == "tune" and branch.parent else branch
+
+
+def tunings(session: Session, branch: Branch) -> list[Branch]:
+    return [change for change in (session.branches[key] for key in branch.changes) if change.kind == "tune"]
+
+
 def gain(session: Session, idea: Idea) -> float | None:
     """Of the idea's best branch over its seed: 0.25 is a quarter faster."""
     best, seed = best_of(session, idea), session.branches.get(idea.parent or "")
@@ -57,8 +66,8 @@ def _outcome(session: Session, idea: Idea) -> str:
 
 def sweep(session: Session, branch: Branch) -> list[str]:
     """How the `// tune:` values of a branch's code did, the fastest first."""
-    written = session.branches[branch.parent] if branch.kind == "tune" and branch.parent else branch
-    trials = [b for key in written.changes if (b := session.branches[key]).kind == "tune" and b.verdict]
+    written = untuned(session, branch)
+    trials = [trial for trial in tunings(session, written) if trial.verdict]
     if not trials:
         return []
 

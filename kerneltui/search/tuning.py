@@ -6,6 +6,7 @@ import math
 from kerneltui.judge.directives import parse_directives
 from kerneltui.records import events as ev
 from kerneltui.records.session import Branch, Round, Session
+from kerneltui.search.history import tunings, untuned
 from kerneltui.search.ideas import written
 from kerneltui.search.journal import Journal
 from kerneltui.search.stopping import stop_reason
@@ -32,7 +33,7 @@ def worth_tuning(session: Session, round_: Round) -> list[Branch]:
     if not session.best:
         return []
     best = session.branches[session.best]
-    champion = session.branches[best.parent] if best.kind == "tune" and best.parent else best
+    champion = untuned(session, best)
     if not session.config.models:  # the bank's next entries would soon leave a tuned one behind
         return [champion] if stop_reason(session) else []
     fresh = [b for b in (session.branches[key] for key in round_.branches) if b.kind != "tune" and b is not champion]
@@ -47,7 +48,7 @@ async def next_trials(journal: Journal, round_: Round) -> list[ev.Event]:
     for branch in worth_tuning(session, round_) if room > 0 else ():
         assert branch.source
         directives = parse_directives(await journal.file.text(branch.source.kernel))
-        trials = [b for b in (session.branches[key] for key in branch.changes) if b.kind == "tune"]
+        trials = tunings(session, branch)
         tried = {
             tuple(directives.macros(b.source.tune).values()): b.speedup or 0.0 for b in [branch, *trials] if b.source
         }
