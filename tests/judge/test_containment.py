@@ -57,7 +57,7 @@ def test_a_time_out_ends_the_whole_process_group(court):
         verdict = hasty.judge(model(CALL, top=spawn), hasty.rows(XY, "while (((volatile float*)x)[0] != 12345.f) {}"))
         assert verdict.outcome == "timeout" and "within 3 s" in verdict.reason
         assert not [one for one in psutil.process_iter(["cmdline"]) if one.info["cmdline"] == ["sleep", "987.654"]]
-        assert judge(hasty, "raise KeyError('next')").reason.startswith("KeyError: 'next'")
+        assert judge(hasty, CALL).outcome == "correct"
 
 
 def test_memory_and_output_are_capped(court):
