@@ -36,4 +36,4 @@ def command(workload: str, blocks: tuple[str, ...], **flags: Any) -> None:
         warn_or_fail(target)
         click.echo(f"profiling {workload} on the {target} target…", err=True)
 
-    create_and_start(lambda new: create_from_workload(workload, new, blocks, flags["gpus"], check), **flags)
+    create_and_start(lambda new: create_from_workload(workload, new, blocks, flags["gpus"], check), flags)

@@ -7,11 +7,9 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from kerneltui.cli.common import options
-from kerneltui.cli.common.screen import in_foreground, watch
+from kerneltui.cli.common.screen import watch
 
 if TYPE_CHECKING:
-    from kerneltui.control.create import NewSearch
-    from kerneltui.policy.pending import Stage
     from kerneltui.search.options import EngineOptions
 
 
@@ -26,77 +24,24 @@ if TYPE_CHECKING:
 @click.option("--hint", "hints", multiple=True, metavar="TEXT", help="An idea for round 0, word for word.")
 @options.search_options
 @options.engine_options
-def command(
-    problem: str | None,
-    name: str,
-    sets: tuple[str, ...],
-    also: tuple[str, ...],
-    ranges: tuple[str, ...],
-    models: tuple[str, ...],
-    base_url: str | None,
-    price: tuple[float, float] | None,
-    seeds: tuple[Path, ...],
-    origin: str | None,
-    hints: tuple[str, ...],
-    gpus: tuple[int, ...],
-    ray: str | None,
-    notify: str | None,
-    trust: bool,
-    as_json: bool,
-    headless: bool,
-    detach: bool,
-    stage: "Stage | None",
-    **config: Any,
-) -> None:
+def command(**flags: Any) -> None:
     """Start a search and watch it.
 
-    PROBLEM is a shipped name, a path or an https URL. With no model, ideas and branches come from the bank.
+    PROBLEM is a shipped name, a path or an https URL. With no model, ideas and branches come from the bank, and a
+    --seed is judged, tuned and profiled. It then waits for your next kernel, unless it is headless.
     """
+    from kerneltui.cli.common.new_search import created, engine_options, new_search
     from kerneltui.cli.common.trust import require_trust
-    from kerneltui.control.create import NewSearch
-    from kerneltui.search.options import EngineOptions
-    from kerneltui.store.catalog import find_session
-
-    if not problem and not origin:
-        raise click.UsageError("name a PROBLEM. `kerneltui problems` lists the shipped ones")
-    session, _, branch = (origin or "").rpartition(":") if ":" in (origin or "") else (origin, "", "")
-    new = NewSearch(
-        problem=problem or "",
-        name=name,
-        sets=sets,
-        also=also,
-        ranges=ranges,
-        models=models or None,
-        base_url=base_url,
-        price=price,
-        config=config,
-        seeds=seeds,
-        hints=hints,
-        origin=find_session(session) if session else None,
-        origin_branch=branch or None,
-        notify=notify or "",
-        stage=stage,
-        remote=bool(ray),
-    )
-    if new.origin and not trust:
-        require_trust(new.origin, models=False)
-    engine = EngineOptions(gpus, ray, stage=stage, headless=in_foreground(headless, detach, as_json, stage))
-    _start(_create(new), engine, detach, as_json)
-
-
-def _create(new: "NewSearch") -> Path:
-    import asyncio
-
-    import msgspec
-
     from kerneltui.cli.doctor.quick import warn_or_fail
     from kerneltui.control.create import create_session
-    from kerneltui.control.models import PriceNeededError
 
-    try:
-        return asyncio.run(create_session(new, options.confirm_url, warn_or_fail))
-    except PriceNeededError as error:
-        return _create(msgspec.structs.replace(new, price=options.ask_price(error)))
+    if not flags["problem"] and not flags["origin"]:
+        raise click.UsageError("name a PROBLEM. `kerneltui problems` lists the shipped ones")
+    new, engine = new_search(flags), engine_options(flags)
+    if new.origin and not flags["trust"]:
+        require_trust(new.origin, models=False)
+    path = created(lambda new: create_session(new, options.confirm_url, warn_or_fail), new)
+    _start(path, engine, flags["detach"], flags["as_json"])
 
 
 def _start(path: Path, engine: "EngineOptions", detach: bool, as_json: bool) -> None:

@@ -21,4 +21,4 @@ def command(problems: tuple[str, ...], **flags: Any) -> None:
     from kerneltui.cli.doctor.quick import warn_or_fail
     from kerneltui.suite.create import create_suite
 
-    create_and_start(lambda new: create_suite(problems, new, options.confirm_url, warn_or_fail), **flags)
+    create_and_start(lambda new: create_suite(problems, new, options.confirm_url, warn_or_fail), flags)

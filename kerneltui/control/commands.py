@@ -7,6 +7,7 @@ import msgspec
 from kerneltui.bank.pruned import list_pruned
 from kerneltui.llm.keys import scrub
 from kerneltui.policy.budget import is_limited
+from kerneltui.policy.workbench import is_workbench
 from kerneltui.records import events as ev
 from kerneltui.records.config import DEMANDS, SearchConfig
 from kerneltui.records.errors import InputError
@@ -184,5 +185,6 @@ def _control_refusal(session: Session, command: ev.Command) -> str | None:
     if isinstance(command, ev.Paused) and session.paused:
         return "the search is already paused"
     if isinstance(command, ev.Continued) and not (session.paused or session.gate):
-        return "the search is not waiting"
+        idle = session.state == "waiting" and is_workbench(session)
+        return "with no model it waits for a kernel: edit one, or `submit` it" if idle else "the search is not waiting"
     return None

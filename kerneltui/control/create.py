@@ -82,8 +82,8 @@ async def create_session(
         problem, data_dir, seeds = loaded.problem, str(loaded.data_dir or ""), []
     path = catalog.new_path(new.name or catalog.free_name(problem.name))
     settled = await settle(new, check, inherited)
-    config = config_for(problem, new, settled)
-    seeds += [load_candidate(seed, config.target) for seed in new.seeds]
+    seeds += [load_candidate(seed, settled.config.target) for seed in new.seeds]
+    config = config_for(problem, new, settled, seeded=bool(seeds))
     await check_search(new, settled)
     await write_session(path, new, msgspec.structs.replace(settled, config=config), problem, data_dir, seeds)
     return path
@@ -112,10 +112,10 @@ async def settle(
     return Settled(config, why, models, rounds_given="rounds" in choices)
 
 
-def config_for(problem: Problem, new: NewSearch, settled: Settled) -> SearchConfig:
-    """With no model, the rounds are those that the bank needs. Raises ModelNeededError."""
+def config_for(problem: Problem, new: NewSearch, settled: Settled, seeded: bool = False) -> SearchConfig:
+    """With no model, the rounds are those that the bank needs. Raises ModelNeededError if there is nothing to judge."""
     replay = not settled.models and new.stage is None
-    return _for_bank(problem, settled.config, settled.rounds_given) if replay else settled.config
+    return _for_bank(problem, settled.config, settled.rounds_given, seeded) if replay else settled.config
 
 
 async def check_search(new: NewSearch, settled: Settled) -> None:
@@ -175,10 +175,12 @@ def with_ranges(problem: Problem, flags: tuple[str, ...]) -> Problem:
     return msgspec.structs.replace(problem, ranges=ranges, sizes=problem.sizes | highs)
 
 
-def _for_bank(problem: Problem, config: SearchConfig, rounds_given: bool) -> SearchConfig:
+def _for_bank(problem: Problem, config: SearchConfig, rounds_given: bool, seeded: bool) -> SearchConfig:
     """With no model, the search runs to the end of the bank unless a number of rounds is given."""
     task = task_of(problem, config)
     bank = ProblemBank() if config.fresh else read_bank(problem, config.target).offered_for(task)
+    if not bank.entries and seeded:
+        return config
     if not bank.entries:
         lack = "--fresh leaves out the bank" if config.fresh else f"the bank has no {config.target} kernels for it"
         lack += f" ({task.words})" if task.words and not config.fresh else ""

@@ -20,7 +20,8 @@ def stop_reason(session: Session) -> Stop | None:
     """Why no further round should start."""
     config = session.config
     if not config.models and session.bank and session.bank.replay and not next_entries(session, choose_seeds(session)):
-        return Stop("bank", "the bank has no more entries to try")
+        only_own = session.seed and not session.bank.entries
+        return Stop("bank", "your kernels are judged" if only_own else "the bank has no more entries to try")
     if len(session.rounds) >= config.rounds:
         return Stop("rounds", f"reached the round limit: {plural(config.rounds, 'round')}")
     if not config.models:

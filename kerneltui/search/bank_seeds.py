@@ -14,7 +14,7 @@ async def copy_bank_into(journal: Journal, replay: bool) -> None:
     session = journal.session
     assert session.baseline
     if session.config.fresh:
-        await journal.record(ev.BankListed())
+        await journal.record(ev.BankListed(replay=replay))
         return
     problem, device = session.problem, session.baseline.device
     task = task_of(problem, session.config)
@@ -23,7 +23,7 @@ async def copy_bank_into(journal: Journal, replay: bool) -> None:
     if replay:
         entries = [await _copy(journal, entry, entry.facts.parent) for entry in bank.entries.values()]
         said = "no model is set, so ideas and branches come from the bank; each is built, checked and timed here"
-        await journal.record(ev.Noted(said), *events, ev.BankListed(tuple(entries), replay=True))
+        await journal.record(*[ev.Noted(said)] * bool(entries), *events, ev.BankListed(tuple(entries), replay=True))
         return
     entries = [await _copy(journal, entry) for entry in bank.favourites(session.config.beam)]
     others = await asyncio.to_thread(similar_entries, problem, task, device)

@@ -12,7 +12,7 @@ from kerneltui.records import events as ev
 from kerneltui.records.base import Record
 from kerneltui.records.errors import KerneltuiError
 from kerneltui.records.session import Round
-from kerneltui.search import gate, tuning
+from kerneltui.search import gate, tuning, workbench
 from kerneltui.search.bank_seeds import copy_bank_into
 from kerneltui.search.branches import BranchTasks
 from kerneltui.search.evaluation import Evaluator
@@ -75,7 +75,12 @@ class Engine:
                     continue  # a restored branch may have waited for its seed's verdict
                 if outdated_in_use(self.session):
                     return self._hand_over()
+                if await workbench.improve(self.journal, self.evaluator):
+                    continue
                 if stop := stop_reason(self.session):
+                    alone = not (self.turn or self.options.stage)
+                    if alone and await workbench.wait_for_more(self.journal, self.evaluator, self.options.headless):
+                        continue
                     return Ending("done", *stop)
                 if self.options.stage == "judge" or self._cannot_ask() or self._lacks_model():
                     return self._hand_over()

@@ -4,7 +4,7 @@ from kerneltui.build.directives import parse_directives
 from kerneltui.policy.history import tunings
 from kerneltui.policy.tuning import next_settings, worth_tuning
 from kerneltui.records import events as ev
-from kerneltui.records.session import Round
+from kerneltui.records.session import Branch, Round
 from kerneltui.search.journal import Journal
 
 
@@ -13,20 +13,24 @@ async def next_trials(journal: Journal, round_: Round) -> list[ev.Event]:
     session = journal.session
     room = session.config.tune - sum(session.branches[key].kind == "tune" for key in round_.branches)
     for branch in worth_tuning(session, round_) if room > 0 else ():
-        assert branch.source
-        directives = parse_directives(await journal.file.text(branch.source.kernel))
-        trials = tunings(session, branch)
-        tried = {  # the sweep goes on around the fastest, which must not be a pruned one
-            tuple(directives.macros(b.source.tune).values()): 0.0 if b.pruned else b.speedup or 0.0
-            for b in [branch, *trials]
-            if b.source
-        }
-        events: list[ev.Event] = []
-        for setting in next_settings(list(directives.tune.values()), tried, room):
-            values = dict(zip(directives.tune, setting, strict=True))
-            source = ev.Source(branch.source.model, branch.source.kernel, values)
-            trial = ev.BranchAdded(journal.new_id("b"), round_.number, branch.idea, "tuner", branch.id, kind="tune")
-            events += [trial, ev.BranchWritten(trial.id, source)]
-        if events:
+        if events := await trials_of(journal, branch, round_.number, room):
             return events
     return []
+
+
+async def trials_of(journal: Journal, branch: Branch, number: int, room: int) -> list[ev.Event]:
+    """The next of one branch's sweep, at most `room`, for the round of that number."""
+    assert branch.source
+    directives = parse_directives(await journal.file.text(branch.source.kernel))
+    tried = {  # the sweep goes on around the fastest, which must not be a pruned one
+        tuple(directives.macros(b.source.tune).values()): 0.0 if b.pruned else b.speedup or 0.0
+        for b in [branch, *tunings(journal.session, branch)]
+        if b.source
+    }
+    events: list[ev.Event] = []
+    for setting in next_settings(list(directives.tune.values()), tried, room):
+        values = dict(zip(directives.tune, setting, strict=True))
+        source = ev.Source(branch.source.model, branch.source.kernel, values)
+        trial = ev.BranchAdded(journal.new_id("b"), number, branch.idea, "tuner", branch.id, kind="tune")
+        events += [trial, ev.BranchWritten(trial.id, source)]
+    return events

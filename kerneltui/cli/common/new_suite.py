@@ -1,17 +1,15 @@
 """What `suite` and `optimize` share: their flags, and the way from those to a running suite."""
 
 import sys
-from collections.abc import Callable, Coroutine
-from pathlib import Path
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import click
 
 from kerneltui.cli.common import options
-from kerneltui.cli.common.screen import in_foreground
 
 if TYPE_CHECKING:
-    from kerneltui.control.create import NewSearch
+    from kerneltui.cli.common.new_search import Create
 
 suite_options = options.together(
     options.model_options,
@@ -22,52 +20,9 @@ suite_options = options.together(
 )
 
 
-def create_and_start(
-    create: "Callable[[NewSearch], Coroutine[Any, Any, Path]]",
-    name: str,
-    models: tuple[str, ...],
-    base_url: str | None,
-    price: tuple[float, float] | None,
-    hints: tuple[str, ...],
-    gpus: tuple[int, ...],
-    ray: str | None,
-    notify: str | None,
-    trust: bool,
-    as_json: bool,
-    headless: bool,
-    detach: bool,
-    stage: Any,
-    sets: tuple[str, ...] = (),
-    also: tuple[str, ...] = (),
-    ranges: tuple[str, ...] = (),
-    **config: Any,
-) -> NoReturn:
-    import asyncio
-
-    import msgspec
-
+def create_and_start(create: "Create", flags: Mapping[str, Any]) -> NoReturn:
+    from kerneltui.cli.common.new_search import created, engine_options, new_search
     from kerneltui.cli.common.suite_run import start
-    from kerneltui.control.create import NewSearch
-    from kerneltui.control.models import PriceNeededError
-    from kerneltui.search.options import EngineOptions
 
-    engine = EngineOptions(gpus, ray, stage=stage, headless=in_foreground(headless, detach, as_json, stage))
-    new = NewSearch(
-        name=name,
-        sets=sets,
-        also=also,
-        ranges=ranges,
-        models=models or None,
-        base_url=base_url,
-        price=price,
-        config=config,
-        hints=hints,
-        notify=notify or "",
-        stage=stage,
-        remote=bool(ray),
-    )
-    try:
-        path = asyncio.run(create(new))
-    except PriceNeededError as error:
-        path = asyncio.run(create(msgspec.structs.replace(new, price=options.ask_price(error))))
-    sys.exit(start(path, engine, detach, as_json))
+    engine = engine_options(flags)
+    sys.exit(start(created(create, new_search(flags)), engine, flags["detach"], flags["as_json"]))

@@ -14,11 +14,13 @@ from kerneltui.cli.common.summary import read_session, spending, summary_json
 from kerneltui.cli.common.text import about_strongest, limit, line, result, shell_name
 from kerneltui.control.engine_process import run_engines
 from kerneltui.policy.pending import pending
+from kerneltui.policy.workbench import is_workbench
 from kerneltui.records import events as ev
 from kerneltui.records.errors import KerneltuiError
 from kerneltui.records.report import judged_sizes, sizes_words
 from kerneltui.records.session import Session
 from kerneltui.records.strongest import rival_words, strongest_words
+from kerneltui.search import workbench
 from kerneltui.search.options import EngineOptions
 
 
@@ -68,6 +70,8 @@ def report_detached(path: Path, as_json: bool) -> None:
     session, name = asyncio.run(read_session(path)), shell_name(path)
     click.echo(json.dumps(summary_json(path.stem, session)) if as_json else path.stem)
     click.echo(f"Detached. Watch it: kerneltui attach {name}. End it: kerneltui steer {name} stop", err=True)
+    if not session.config.models and (session.seed or session.submissions):
+        click.echo(f"With no model, it then waits for more: kerneltui steer {name} submit CANDIDATE", err=True)
 
 
 def describe(name: str, session: Session, event: ev.Event) -> list[str]:
@@ -76,6 +80,8 @@ def describe(name: str, session: Session, event: ev.Event) -> list[str]:
             config, why = session.config, f" ({session.target_reason})" if session.target_reason else ""
             models = ", ".join(model.name for model in config.models) or "none"
             return [f"session {name}: {session.problem.name}, target {config.target}{why}, models: {models}"]
+        case ev.StateChanged("waiting", workbench.WAITING):
+            return [f"waiting {workbench.WAITING}: kerneltui steer {name} submit CANDIDATE. Ctrl-C ends it"]
         case ev.StateChanged("waiting", reason):
             return [f"waiting: {reason}. To go on: kerneltui steer {name} continue"]
         case ev.StateChanged("done" | "stopped"):
@@ -128,6 +134,8 @@ def _ending(name: str, session: Session) -> list[str]:
     if session.state == "done" and session.config.models:
         flag = "with a higher budget" if session.stop_cause == "budget" else f"--rounds {len(session.rounds) + 1}"
         lines.append(f"for more: kerneltui resume {name} {flag}")
+    if session.state == "done" and is_workbench(session):
+        lines.append(f"for another kernel: kerneltui steer {name} submit CANDIDATE, then kerneltui resume {name}")
     if session.state == "stopped":
         stage = f" --stage {waiting[0]}" if session.stop_cause == "stage" and (waiting := pending(session)) else ""
         lines.append(f"to go on: kerneltui resume {name}{stage}")

@@ -3,6 +3,7 @@
 import msgspec
 
 from kerneltui.control import commands
+from kerneltui.policy.workbench import is_workbench
 from kerneltui.records import events as ev
 from kerneltui.records.errors import InputError
 from kerneltui.records.session import Branch, Idea
@@ -119,7 +120,7 @@ class SteeringScreen(WatchingScreen):
         live = self.feed.live
         if self.feed.running:
             await self.send(ev.Continued() if live.paused or live.gate else ev.Paused())
-        elif status.exhausted(live):
+        elif status.exhausted(live) and not is_workbench(live):
             raise InputError(f"The search is done. {app_of(self).keymap['add_round']} adds a round.")
         else:
             await self.start_engine()

@@ -7,6 +7,7 @@ from kerneltui import paths
 from kerneltui.hardware.targets import TARGETS
 from kerneltui.policy.budget import usage_with_lost
 from kerneltui.policy.plan import Plan
+from kerneltui.policy.workbench import is_workbench
 from kerneltui.records.config import SearchConfig
 from kerneltui.records.models import Usage
 from kerneltui.records.report import judged_sizes, sizes_words
@@ -47,6 +48,8 @@ def header(name: str, session: Session, reviewing: bool, width: int) -> list[Lin
 
 
 def _progress(session: Session) -> Line:
+    if not session.rounds and is_workbench(session):
+        return [("workbench", "muted")]
     if not session.rounds:
         return [(plural(session.config.rounds, "round"), "muted")]
     if session.state == "done":
@@ -100,7 +103,7 @@ def spent(config: SearchConfig, usage: Usage, seconds: float) -> Line:
 def notices(session: Session, width: int) -> list[Line]:
     """What a newcomer must know to read the figures rightly."""
     target, parts = TARGETS[session.config.target], []
-    if not session.config.models:
+    if not session.config.models and (session.bank.entries if session.bank else not session.seed):
         parts.append(
             [("No model:", "warn bold"), (" ideas and kernels come from the bank, built and timed live.", "warn")]
         )
@@ -133,6 +136,10 @@ def outlook(session: Session, plan: Plan | None, keymap: Keymap, now: float, wri
         parts = [pausing, [(session.reason, "muted")] if not session.rounds else []]
     elif not writable:
         parts = [state(session), reason, [("read-only", "muted")]]
+    elif is_workbench(session) and session.state == "waiting" and not session.paused:
+        parts = [[("◐ Waiting for your next kernel", "warn bold")], hints(keymap, edit="edit", plan="add a model")]
+    elif is_workbench(session):
+        parts = [state(session), reason, hints(keymap, go="continue")]
     elif exhausted(session):
         parts = [state(session), reason, hints(keymap, add_round="add a round")]
     else:
@@ -215,7 +222,9 @@ def farewell(path: Path, session: Session | Suite) -> str:
         now = "stopping" if session.stop_requested else session.state
         return f"The {kind} is {now}. Review it: kerneltui attach {name}"
     waits = session.paused or (gate and gate.deadline is None)
+    bench = isinstance(session, Session) and is_workbench(session)
     lines = [f"Detached. The {kind} waits for you." if waits else f"Detached. The {kind} goes on."]
     lines += [f"  return:    kerneltui attach {name}"]
     lines += [f"  continue:  kerneltui steer {name} continue"] if waits else []
+    lines += [f"  submit:    kerneltui steer {name} submit CANDIDATE"] if bench else []
     return "\n".join([*lines, f"  stop:      kerneltui steer {name} stop"])

@@ -1,0 +1,33 @@
+"""The workbench: a session with the user's own kernel and no model."""
+
+import math
+
+from kerneltui.policy.history import tunings
+from kerneltui.records.config import SearchConfig
+from kerneltui.records.session import Branch, Session
+
+UNWATCHED_SECONDS = 3600.0  # after which a forgotten workbench gives its device back
+
+
+def is_workbench(session: Session) -> bool:
+    return bool(session.seed and not session.config.models and session.bank and session.bank.replay)
+
+
+def own_kernels(session: Session) -> list[Branch]:
+    """The user's that are worth tuning and profiling, the latest first."""
+    own = [branch for branch in reversed(session.branches.values()) if branch.kind in ("seed", "submit")]
+    return [branch for branch in own if branch.speedup and not (branch.pruned or branch.same_as or branch.outdated)]
+
+
+def fastest_setting(session: Session, branch: Branch) -> Branch:
+    settings = [branch, *(trial for trial in tunings(session, branch) if not trial.pruned)]
+    return max(settings, key=lambda one: (one.id == session.best, one.speedup or 0.0))
+
+
+def patience(config: SearchConfig, headless: bool) -> float:
+    """The seconds that it waits for the next kernel with no screen attached. A script waits only if it asks to."""
+    if config.gate == "wait":
+        return math.inf
+    if not headless:
+        return UNWATCHED_SECONDS
+    return 0.0 if config.gate == "auto" else config.gate
