@@ -26,6 +26,16 @@ class KernelTask(Record):
         """
         return self.backward == asked.backward and self.frozen <= asked.frozen and self.ranges in ({}, asked.ranges)
 
+    def flags_for(self, found: "KernelTask") -> str:
+        """What to change on the command line of this task, for it to be offered the kernels found for that one."""
+        flags = [f"--{'no-' * self.backward}backward"] if self.backward != found.backward else []
+        if found.frozen > self.frozen or (self.frozen and found.backward):
+            flags.append(f"--{'no-' * self.frozen}frozen")
+        if found.ranges not in ({}, self.ranges):
+            flags += [f"--range {name}={low}..{high}" for name, (low, high) in found.ranges.items()]
+            flags += [f"and no range for {name}" for name in self.ranges if name not in found.ranges]
+        return " ".join(flags)
+
 
 def task_of(problem: Problem, config: SearchConfig) -> KernelTask:
     return KernelTask(ranges_of(problem, TARGETS[config.target].smaller_sizes), config.backward, config.frozen)

@@ -64,7 +64,7 @@ def _overview(name: str, session: Session) -> Iterator[str]:
         yield f"eager {baseline.eager_ms:.4g} ms, {limit(baseline)}, grade {baseline.grade}"
         yield from (f"  {line(rival_words(rival), 200)}" for rival in session.rivals)
     demands = ["frozen weights"] * config.frozen + [f"error at most {config.max_error}"] * bool(config.max_error)
-    demands += ["forward and backward"] * config.backward
+    demands += ["forward and backward"] * config.backward + ["best-of-n: independent attempts"] * config.independent
     if ranges := judged_ranges(baseline) if baseline else session.problem.ranges:
         demands.append(f"{describe_ranges(ranges)} (times are geometric means)")
     if demands:

@@ -24,6 +24,8 @@ _FIXED = ("target", *DEMANDS)  # verdicts would no longer compare
 def refusal(session: Session, command: ev.Command) -> str | None:
     """Why a command does not apply, or None when it does."""
     match command:
+        case ev.Promoted(str()) | ev.Hinted(on=str()) if session.config.independent:
+            return "in best-of-n no attempt builds on a branch. To search on from one: kerneltui run --from NAME:ID"
         case ev.Pruned(node):
             return _missing(session, node) or _pruned(session, node, "already pruned")
         case ev.Restored(node):
@@ -168,7 +170,7 @@ def _config_refusal(session: Session, changes: dict[str, object]) -> str | None:
     for key in changes:
         if key not in SearchConfig.__struct_fields__:
             return f"a search has no setting {key}"
-        if key in _FIXED:
+        if key in _FIXED or (key == "strategy" and changes[key] != session.config.strategy):
             return f"the setting {key} of a session cannot change: start a new search from this one"
     try:
         config = session.config.changed(changes)

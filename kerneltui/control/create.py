@@ -60,6 +60,10 @@ class NewSearch(Record):
 class ModelNeededError(InputError):
     """No model is set, and the bank has nothing to replay."""
 
+    def __init__(self, message: str, other_flags: str = "") -> None:
+        super().__init__(message)
+        self.other_flags = other_flags  # the part of the message on what the bank has for other tasks
+
 
 class Settled(Record):
     """What is the same for every search that one command starts."""
@@ -82,6 +86,7 @@ async def create_session(
         problem, data_dir, seeds = loaded.problem, str(loaded.data_dir or ""), []
     path = catalog.new_path(new.name or catalog.free_name(problem.name))
     settled = await settle(new, check, inherited)
+    seeds = [] if settled.config.independent else seeds  # of another session it takes the problem alone
     seeds += [load_candidate(seed, settled.config.target) for seed in new.seeds]
     config = config_for(problem, new, settled, seeded=bool(seeds))
     await check_search(new, settled)
@@ -98,6 +103,8 @@ async def settle(
     choices: dict[str, Any] = settings.search | given
     if inherited:
         choices = settings.search | inherited | given | {"target": inherited["target"]}
+    if choices.get("strategy") == "best-of-n" and "plateau" not in given:
+        choices["plateau"] = 0  # attempts that gained nothing say nothing of the next, independent one
     asked = choices.pop("target", "auto")
     elsewhere = asked != "auto" and (new.remote or new.stage == "write")
     target, why = (asked, "") if elsewhere else await asyncio.to_thread(choose_target, asked)
@@ -109,6 +116,10 @@ async def settle(
         config = SearchConfig(target, models=tuple(map(public, models))).changed(choices)
     except (ValueError, msgspec.ValidationError) as error:
         raise InputError(str(error)) from None
+    if config.independent and (new.seeds or new.origin_branch):
+        raise InputError("best-of-n starts every attempt from nothing, so it takes no kernel to start from")
+    if config.independent and not models and new.stage is None:
+        raise ModelNeededError(f"best-of-n needs a model, because it leaves out the bank. {how_to_set_a_model()}")
     return Settled(config, why, models, rounds_given="rounds" in choices)
 
 
@@ -178,13 +189,16 @@ def with_ranges(problem: Problem, flags: tuple[str, ...]) -> Problem:
 def _for_bank(problem: Problem, config: SearchConfig, rounds_given: bool, seeded: bool) -> SearchConfig:
     """With no model, the search runs to the end of the bank unless a number of rounds is given."""
     task = task_of(problem, config)
-    bank = ProblemBank() if config.fresh else read_bank(problem, config.target).offered_for(task)
+    whole = ProblemBank() if config.fresh else read_bank(problem, config.target)
+    bank = whole.offered_for(task)
     if not bank.entries and seeded:
         return config
     if not bank.entries:
         lack = "--fresh leaves out the bank" if config.fresh else f"the bank has no {config.target} kernels for it"
         lack += f" ({task.words})" if task.words and not config.fresh else ""
-        raise ModelNeededError(f"{problem.name} needs a model, because {lack}. {how_to_set_a_model()}")
+        flags = ", or with ".join(dict.fromkeys(task.flags_for(other) for other, _ in whole.by_task()))
+        others = flags and f". It has some that you get with {flags}"
+        raise ModelNeededError(f"{problem.name} needs a model, because {lack}{others}. {how_to_set_a_model()}", others)
     depth = 1 + max(len(bank.ancestors(name)) for name in bank.entries)
     return config if rounds_given else config.changed({"rounds": _bank_rounds(bank, config, depth)})
 

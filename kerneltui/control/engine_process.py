@@ -149,6 +149,8 @@ async def _bank_winner(journal: Journal) -> None:
     best = session.branches.get(session.best or "")
     if not best or best.outdated or session.ideas[best.idea].origin == "bank":
         return
+    if session.config.independent:  # the search that it is compared with would start from its winner
+        return
     try:
         if added := await add_to_bank(journal.file, session):
             await journal.note(f"the winning line joined your bank: {plural(len(added), 'new kernel')}")

@@ -24,6 +24,8 @@ def _words(title: str) -> set[str]:
 
 def spent_titles(session: Session, seed: str | None) -> list[str]:
     """Ideas that must not come again on this seed. One that paid off on another line is worth carrying over."""
+    if session.config.independent:
+        return []
     applied = {branch.idea for branch in session.lineage(seed)} if seed else set()
 
     def spent(idea: Idea) -> bool:

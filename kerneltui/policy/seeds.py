@@ -10,6 +10,8 @@ KINSHIP = 0.8  # and after each seed of the same structure that is already chose
 def choose_seeds(session: Session) -> list[str]:
     """The operator's promotions, the best, one newcomer with another structure, then a varied rest."""
     config = session.config
+    if config.independent:
+        return []
     chosen = _promoted(session)
     width = min(config.ideas, max(config.beam, len(chosen) + 1))
     if not config.models:

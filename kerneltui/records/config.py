@@ -10,6 +10,7 @@ from kerneltui.records.hardware import TargetName
 from kerneltui.records.models import ModelSpec
 from kerneltui.records.problem import Precision
 
+Strategy = Literal["search", "best-of-n"]
 DEMANDS = ("precision", "max_error", "frozen", "backward")  # with the problem, these say what a kernel must do
 
 
@@ -37,6 +38,7 @@ class SearchConfig(Record, omit_defaults=False):
     max_error: float | None = None  # a tighter relative error than the grade's
     frozen: bool = False  # the weights never change, so a kernel may pack them once
     backward: bool = False  # forward and backward, in training mode
+    strategy: Strategy = "search"
 
     def __post_init__(self) -> None:
         for name in (
@@ -61,6 +63,11 @@ class SearchConfig(Record, omit_defaults=False):
             raise ValueError("frozen and backward exclude each other, since training changes the weights")
         if self.models and not (self.thinkers and self.writers):
             raise ValueError("one model must think of ideas and one must write: check the models' roles")
+
+    @property
+    def independent(self) -> bool:
+        """Whether this is the control: every round is a round 0 that knows nothing of the others or of the bank."""
+        return self.strategy == "best-of-n"
 
     @property
     def thinkers(self) -> list[ModelSpec]:

@@ -13,7 +13,7 @@ async def copy_bank_into(journal: Journal, replay: bool) -> None:
     """With `replay` the entries are the whole search. Otherwise the likeliest are judged again as its start."""
     session = journal.session
     assert session.baseline
-    if session.config.fresh:
+    if session.config.fresh or session.config.independent:
         await journal.record(ev.BankListed(replay=replay))
         return
     problem, device = session.problem, session.baseline.device

@@ -39,6 +39,7 @@ class Ideas:
         session, ideas = self._session, []
         for key, hint in session.hints.items() if session.config.models else ():
             parent = hint.on if hint.on and not session.branches[hint.on].pruned else session.best
+            parent = None if session.config.independent else parent
             if parent and session.branches[parent].outdated:
                 continue
             ideas.append(

@@ -55,8 +55,8 @@ class _Draft:
         settled = replace(self.settled, config=replace(self.settled.config, backward=backward, max_minutes=None))
         try:
             return replace(settled, config=config_for(problem, self.new, settled))
-        except ModelNeededError:
-            raise InputError(_NO_MODEL) from None
+        except ModelNeededError as error:
+            raise InputError(_NO_MODEL + error.other_flags) from None
 
     async def add(self, member: Member, problem: Problem, data_dir: str, settled: Settled) -> None:
         member = replace(member, session=catalog.free_name(f"{self.path.stem}.{member.name}"))
@@ -121,7 +121,7 @@ def _free(name: str, taken: set[str]) -> str:
 def _require_a_search(members: Sequence[Member], noun: str) -> None:
     if not any(member.session for member in members):
         lines = [f"\n  {member.name}: {member.reason}" for member in members[:10]]
-        lines += [f"\n{how_to_set_a_model()}"] if any(member.reason == _NO_MODEL for member in members) else []
+        lines += [f"\n{how_to_set_a_model()}"] if any(_NO_MODEL in member.reason for member in members) else []
         raise InputError(f"no {noun} can be searched{':' * bool(lines)}{''.join(lines)}")
 
 

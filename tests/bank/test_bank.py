@@ -134,3 +134,19 @@ async def test_rounds_from_the_environment_bound_a_replay_too(new, monkeypatch):
     add_entry("better", "port")
     monkeypatch.setenv("KERNELTUI_ROUNDS", "1")
     assert len((await (await new(models=(), rounds=None)).run()).branches) == 1
+
+
+@pytest.mark.parametrize(
+    ("found", "asked", "flags"),
+    [
+        ("backward = true", {}, "--backward"),
+        ("backward = true", {"frozen": True}, "--backward --no-frozen"),
+        ("", {"backward": True}, "--no-backward"),
+        ("frozen = true\nranges = { size = [1, 64] }", {}, "--frozen --range size=1..64"),
+    ],
+)
+async def test_with_no_model_the_flags_that_find_other_entries_are_named(new, found, asked, flags):
+    add_entry("port")
+    (user_bank() / "twice/cpu/port/entry.toml").write_text(f'title = "port"\n{found}\n')
+    with pytest.raises(InputError, match=f"It has some that you get with {flags}\\. Name"):
+        await new(models=(), **asked)

@@ -139,6 +139,11 @@ model_options = together(
 
 # Each passes a field of SearchConfig under its own name.
 search_options = together(
+    click.option(
+        "--strategy",
+        type=click.Choice(["search", "best-of-n"]),
+        help="best-of-n is the control: independent first attempts, repaired and tuned. [default: search]",
+    ),
     click.option("--rounds", type=COUNT, metavar="N", help="In all, round 0 included. [default: 5]"),
     click.option("--ideas", type=COUNT, metavar="N", help="Ideas a round. [default: 4]"),
     click.option("--branches", type=COUNT, metavar="N", help="Branches an idea. [default: 2]"),

@@ -20,6 +20,7 @@ def suite_json(name: str, suite: Suite) -> dict[str, object]:
         "id": suite.id,
         "workload": suite.workload and suite.workload.name,
         "target": suite.config.target,
+        "strategy": suite.config.strategy,
         "state": suite.state,
         "stop_reason": (suite.reason or None) if suite.state in ("stopped", "done") else None,
         "stop_cause": suite.stop_cause,

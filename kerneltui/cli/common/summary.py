@@ -37,6 +37,7 @@ def summary_json(name: str, session: Session) -> dict[str, object]:
         "best": session.best,
         "best_speedup": session.branches[session.best].speedup if session.best else None,
         "best_outdated": session.branches[session.best].outdated if session.best else None,
+        "strategy": session.config.strategy,
         "frozen": session.config.frozen,
         "backward": session.config.backward,
         "ranges": judged_ranges(baseline) if baseline else session.problem.ranges,

@@ -66,7 +66,7 @@ def _suits(technique: Technique, baseline: Baseline) -> bool:
 
 def neglected(session: Session, place: int, count: int) -> list[str]:
     """The least tried categories. Each seed of a round starts at another place in that order."""
-    tried = [idea.category for idea in session.ideas.values()]
+    tried = [idea.category for idea in session.ideas.values() if not session.config.independent]
     first = "memory" if session.baseline and memory_bound(session.baseline) else "compute"
     order = sorted(CATEGORIES, key=lambda category: (tried.count(category), category != first))
     return [order[(place * count + step) % len(order)] for step in range(min(count, len(order)))]

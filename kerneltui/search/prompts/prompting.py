@@ -56,7 +56,7 @@ class Prompter:
             "ideas.md",
             seed=await self._shown(seed),
             count=count,
-            history=history(session),
+            history=[] if session.config.independent else history(session),
             stages=donors.offered(session, seed),
             hints=[
                 idea.title for idea in this_round if idea.origin == "operator" and not idea.branches and not idea.pruned
@@ -132,7 +132,8 @@ class Prompter:
     def _render(self, name: str, **values: object) -> str:
         session, baseline = self._session, self._session.baseline
         assert baseline
-        best = session.branches[session.best].verdict if session.best else None
+        alone = session.config.independent
+        best = session.branches[session.best].verdict if session.best and not alone else None
         language = language_for(session.config.target)
         values |= {
             "problem": replace(session.problem, files=shown_files(session.problem)),
@@ -151,7 +152,7 @@ class Prompter:
             "ranges": judged_ranges(baseline),
             "strongest": session.strongest,
             "max_error": session.config.max_error,
-            "round": len(session.rounds) - 1,
+            "round": 0 if alone else len(session.rounds) - 1,
             "rules": [rule.text for rule in session.rules.values()],
             "best_ms": best.timing.time_ms if best and best.timing else None,
             "compiled_ms": session.compiled.time_ms if session.compiled else None,

@@ -33,11 +33,15 @@ def state(session: Session | Suite) -> Line:
     return [(f"{mark} {'paused' if session.paused and session.state == 'waiting' else session.state}", f"{tone} bold")]
 
 
+def strategy(config: SearchConfig) -> Line:
+    return [(config.strategy, "info")] if config.independent else []
+
+
 def header(name: str, session: Session, reviewing: bool, width: int) -> list[Line]:
     baseline = session.baseline
     title = [(name, "bold")] + ([] if session.problem.name in name else [(f" {session.problem.name}", "muted")])
     place = join([title, clip([(device(session), "")], 26), [(baseline.grade, "")] if baseline else []])
-    place = join([place, [("backward" * session.config.backward, "")]])
+    place = join([place, [("backward" * session.config.backward, "")], strategy(session.config)])
     mode = [("◀ review", "operator bold")] if reviewing else state(session)
     progress, best = _progress(session), _best(session, width >= 140)
     used = spent(session.config, usage_with_lost(session), session.running_seconds)

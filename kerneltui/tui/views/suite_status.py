@@ -24,6 +24,7 @@ def header(name: str, suite: Suite, loaded: bool, width: int) -> list[Line]:
     """Totals wait until every session is read."""
     run = [(figures.millis(suite.total_ms), ""), (" a run", "muted")] if suite.total_ms else []
     place = join([[(name, "bold"), (f" {subject(suite)}", "muted")], run, clip([(device(suite), "")], 26)])
+    place = join([place, status.strategy(suite.config)])
     spent = status.spent(suite.config, suite_usage(suite), suite.running_seconds) if loaded else []
     gains = (_gains(suite) if suite.workload else _scores(suite)) if loaded else [[("reading its sessions…", "muted")]]
     if measure(both := join(gains, "   ")) <= width:
