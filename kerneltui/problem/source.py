@@ -47,7 +47,7 @@ def load_problem(
     if "://" in spec:
         name, source = PurePosixPath(urlsplit(spec).path).stem or "problem", _fetch(spec)
     else:
-        path = _find(spec)
+        path = find_problem(spec)
         folder, source = path.parent, read_source(path)
         name = folder.name if path.name == "problem.py" else path.stem
     tree = parse_source(source, spec)
@@ -85,7 +85,7 @@ def parse_source(source: str, name: str) -> ast.Module:
         raise InputError(f"{name}{f', line {error.lineno}' if error.lineno else ''}: {error.msg}") from error
 
 
-def _find(spec: str) -> Path:
+def find_problem(spec: str) -> Path:
     path = Path(spec).expanduser().absolute()
     if os.path.isfile(path):
         return path

@@ -8,7 +8,7 @@ from click.testing import CliRunner
 
 from kerneltui import paths
 from kerneltui.cli import cli
-from kerneltui.cli.eval import describe
+from kerneltui.cli.common.eval_judge import describe
 from kerneltui.control.commands import MAX_TEXT
 from kerneltui.records.report import KEEPS_WEIGHTS
 from kerneltui.records.verdict import Verdict
