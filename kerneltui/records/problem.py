@@ -55,6 +55,7 @@ class Baseline(Record):
     peak_bytes: int | None = None  # with --backward: the most that PyTorch holds beyond inputs and weights
     gradients: tuple[str, ...] = ()  # with --backward: "input 0" by its place among the input tensors, or a parameter
     updated_buffers: tuple[str, ...] = ()  # with --backward: the running statistics
+    returns: str = ""  # where the outputs have names: Python that puts them together, such as {'logits': outputs[0]}
 
 
 class Rival(Record):

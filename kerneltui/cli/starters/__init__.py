@@ -20,7 +20,7 @@ _TAKEN = (
     "alignas auto bool case catch char const default delete do double enum explicit export extern false float friend "
     "goto half inline int long namespace new operator private protected public register short signed sizeof static "
     "struct switch template this throw true typedef typename union unsigned using virtual void volatile "
-    "self torch kernel stream i count blocks BLOCK linux unix ctx Passes"
+    "self torch kernel stream i count blocks BLOCK linux unix ctx Passes outputs"
 )
 Named = Sequence[tuple[str, TensorInfo]]
 
@@ -107,6 +107,7 @@ def candidate_starter(problem: str, baseline: Baseline, target: TargetName, back
         "problem": problem,
         "functions": functions,
         "backward": halves,
+        "returns": baseline.returns,
         "inputs": [name for name, _ in inputs],
         "weights": attributes,
         "outputs": [StarterOutput(name, _allocation(info, tensors, target, highs)) for name, info in results],

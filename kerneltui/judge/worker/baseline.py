@@ -194,6 +194,7 @@ def _measure(spec: JudgeSpec, checklist: Checklist, clock_ms: float) -> Baseline
         sizes=reference.sizes,
         inputs=described,
         outputs=_describe(outputs, []),
+        returns=behaviour.returns,
         weights=_describe(list(reference.weights.values()), list(reference.weights)),
         notes=_notes(spec, reference),
         updated_inputs=behaviour.updated,

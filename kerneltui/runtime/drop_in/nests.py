@@ -1,10 +1,14 @@
 """Tensors inside lists, tuples and dictionaries. Dynamo traces these functions."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
+from functools import partial
 from typing import Any
 
 import torch
+
+from ..outputs import is_constant, is_plain_object, leaves_by_path, named_parts
 
 # Values that cannot change, and that are the same when they have one type and are equal.
 PLAIN = (type(None), bool, int, float, complex, str, bytes, range, torch.dtype, torch.device, torch.memory_format)
@@ -53,22 +57,82 @@ def gather(value: Any, kind: Any = torch.Tensor) -> list[Any]:
 
 
 def output_leaves(result: Any) -> list[Any]:
-    """What forward returned, in the order in which the judge compares it: by sorted key, and without None."""
-    if isinstance(result, Mapping):
-        result = [result[key] for key in sorted(result, key=str)]
+    """What forward returned, in the order in which the judge compares it."""
+    return [leaf for _, leaf in leaves_by_path(result)]
+
+
+@dataclass(frozen=True)
+class Fixed:
+    """A part of a result that is the same for every call."""
+
+    value: Any
+
+
+@dataclass(frozen=True)
+class Holder:
+    """A dictionary or an object in a result."""
+
+    make: Callable[[Any, dict[Any, Any]], Any]
+    kind: Any
+    parts: dict[Any, Any]
+    order: tuple[Any, ...]  # of the keys, among the leaves
+
+
+def outline(result: Any, leaves: Iterator[Any], own: Callable[[Any], Any], in_object: bool = False) -> Any:
+    """What `with_leaves` needs to make a result like it. `own` gives what stands for a class or a constant."""
     if isinstance(result, (list, tuple)):
-        return [leaf for part in result for leaf in output_leaves(part)]
-    return [] if result is None else [result]
+        return _like(result, [outline(part, leaves, own, in_object) for part in result])
+    if is_constant(result, in_object):
+        return Fixed(own(result))
+    if isinstance(result, torch.Tensor) or (parts := named_parts(result)) is None:
+        return next(leaves)
+    order, inside = tuple(sorted(parts, key=str)), in_object or is_plain_object(result)
+    made = {key: outline(parts[key], leaves, own, inside) for key in order}
+    make, kind = _object, own(type(result))
+    if isinstance(result, defaultdict):
+        make, kind = _mapping, partial(kind, result.default_factory)
+    elif isinstance(result, Mapping):
+        make = _model_output if is_dataclass(result) else _mapping
+    return Holder(make, kind, {key: made[key] for key in parts}, order)
+
+
+def _mapping(kind: Any, parts: dict[Any, Any]) -> Any:
+    return kind(parts)
+
+
+def _model_output(kind: Any, parts: dict[Any, Any]) -> Any:
+    """Hugging Face's: a dataclass and a dictionary at once, to which forward may have added keys."""
+    made = kind(**{key: part for key, part in parts.items() if key in kind.__dataclass_fields__})
+    for key, part in parts.items():
+        if key not in kind.__dataclass_fields__:
+            made[key] = part
+    return made
+
+
+def _object(kind: Any, parts: dict[Any, Any]) -> Any:
+    """Not by its constructor, whose work the parts already hold."""
+    made = object.__new__(kind)
+    for key, part in parts.items():
+        object.__setattr__(made, key, part)
+    return made
 
 
 def with_leaves(result: Any, leaves: Iterator[Any]) -> Any:
-    """The reverse of `output_leaves`: a nest like `result` that holds these."""
-    if isinstance(result, dict):
-        parts = {key: with_leaves(result[key], leaves) for key in sorted(result, key=str)}
-        return type(result)({key: parts[key] for key in result})
+    """The reverse of `output_leaves`: what the outline stands for, holding these."""
+    if isinstance(result, Holder):
+        parts = {key: with_leaves(result.parts[key], leaves) for key in result.order}
+        return result.make(result.kind, {key: parts[key] for key in result.parts})
     if isinstance(result, (list, tuple)):
         return _like(result, [with_leaves(part, leaves) for part in result])
-    return None if result is None else next(leaves)
+    return result.value if isinstance(result, Fixed) else next(leaves)
+
+
+def fixed_in(result: Any) -> list[Any]:
+    """The constants of an outline."""
+    if isinstance(result, Fixed):
+        return [result.value]
+    parts = result.parts.values() if isinstance(result, Holder) else result if isinstance(result, (list, tuple)) else ()
+    return [value for part in parts for value in fixed_in(part)]
 
 
 def layouts(value: Any) -> Any:

@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from .fallbacks import SLOWER, Refusal
 from .formulas import Formula, formula_around
-from .nests import PLAIN, Layout, fits, layouts, shown
+from .nests import PLAIN, Layout, fits, fixed_in, layouts, shown
 from .points import Numbers, Point, Solver, lines, moved, nearest
 from .shapes import SAMPLES, SHAPES, VerifiedShape, verified_at
 from .sources import MANIFEST, ON_GPU, RANGES, TARGET, isolated, problem_with
@@ -64,7 +64,7 @@ def _run_file(point: Point) -> list[Any] | None:
 def _conduct(shape: VerifiedShape) -> Any:
     """What the reference does with a call, sizes aside."""
     outputs = [(it.layout is None, it.number, it.source, it.offset, it.differentiable) for it in shape.outputs]
-    return shape.written, outputs, len(leaves_of(shape.result))
+    return shape.written, outputs, [it if isinstance(it, PLAIN) else type(it).__name__ for it in fixed_in(shape.result)]
 
 
 class Ranged:

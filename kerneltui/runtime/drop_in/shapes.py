@@ -6,18 +6,20 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
+from enum import Enum
 from typing import Any
 
 import torch
 
 from ..instances import init_arguments
 from .description import Description, Lookups, class_attributes
-from .nests import PLAIN, Layout, gather, layouts, output_leaves, substitute, with_leaves
+from .nests import PLAIN, Layout, fixed_in, gather, layouts, outline, output_leaves, substitute
 from .sources import (
     BACKWARD,
     DEFAULT_DTYPE,
     MANIFEST,
     ON_GPU,
+    PACKAGE,
     RANGES,
     STATISTICS,
     TARGET,
@@ -52,7 +54,7 @@ class VerifiedShape:
     constants: dict[str, Layout]
     inputs: list[Any]  # layouts and plain values
     written: tuple[int, ...]  # the input tensors that the reference updates in place
-    result: Any  # the nest that it returns, of Output
+    result: Any  # the outline of what it returns, with an Output for each leaf
     outputs: tuple[Output, ...]
     skeleton: torch.nn.Module  # a reference, whose own tensors are never used
     skeleton_tensors: tuple[torch.Tensor, ...]  # its weights, then its constants
@@ -130,6 +132,15 @@ def _output(leaf: Any, given: list[torch.Tensor]) -> Output:
     return Output(layouts(leaf))
 
 
+def _own(value: Any) -> Any:
+    """A probe runs on another device, and may run another copy of the problem's classes."""
+    if isinstance(value, torch.device):
+        return torch.device(TARGET)
+    if isinstance(value, type) and value.__module__.startswith(PACKAGE) and value.__module__.endswith(".problem"):
+        return getattr(problem_at(0), value.__qualname__, value)
+    return value
+
+
 def _named(facts: dict[str, Any]) -> dict[str, Any]:
     """Each shape has its own copy of the problem's classes and functions, so those are told apart by name."""
     return {path: fact if isinstance(fact, PLAIN) else getattr(fact, "__name__", "") for path, fact in facts.items()}
@@ -182,6 +193,9 @@ def _probe(index: int, device: str, point: tuple[int, ...]) -> VerifiedShape | N
         outputs = tuple(replace(output, differentiable=flag) for output, flag in zip(outputs, flags, strict=True))
     # Where the reference looks at values, other values may take it down another path.
     sure = device == "meta" or _runs_without_values(judged, state, inputs)
+    returned = outline(result, iter(outputs), _own)
+    if not sure and any(isinstance(value, (str, bytes, Enum)) for value in fixed_in(returned)):
+        return None  # such as a label that the values choose, which no check has seen
     for path, module in description.modules.items():  # the target device may take a branch that the probe did not
         lookups[path] |= _named_in_methods(type(module)) & {"training", *class_attributes(type(module))}
     names = {path: tuple(sorted({*has, *lookups.get(path, ())})) for path, has in description.attributes.items()}
@@ -196,7 +210,7 @@ def _probe(index: int, device: str, point: tuple[int, ...]) -> VerifiedShape | N
         constants=layouts(description.constants),
         inputs=input_layouts,
         written=tuple(place for place, tensor in enumerate(tensors) if _storage(tensor) in written),
-        result=with_leaves(result, iter(outputs)),
+        result=returned,
         outputs=outputs,
         skeleton=model,
         skeleton_tensors=(*own.weights.values(), *own.constants.values()),

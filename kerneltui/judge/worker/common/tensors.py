@@ -1,16 +1,18 @@
 """Lays tensors out in a run of bytes, with a guard band around each."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from kerneltui.records.base import Record
+from kerneltui.runtime.outputs import is_constant, leaf_name, leaves_by_path
 
 GUARD = 16384
 ALIGN = 512
 POISON = 0xFF  # NaN in every floating-point type
+_RETURNABLE = "It must return tensors: alone, or in tuples, lists, dictionaries, dataclasses or plain objects"
 
 
 class Slot(Record):
@@ -36,10 +38,14 @@ class OutputLayout(Record):
     shape: tuple[int, ...]
     stride: tuple[int, ...]
     shares: str = ""  # whose memory it lies in, such as "input 0"
+    name: str = ""  # in a dictionary or an object
 
 
 def layouts_of(
-    outputs: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor], weights: Sequence[torch.Tensor]
+    outputs: Sequence[torch.Tensor],
+    inputs: Sequence[torch.Tensor],
+    weights: Sequence[torch.Tensor],
+    names: Sequence[str] = (),
 ) -> list[OutputLayout]:
     """Outputs may be different parts of one allocation."""
     owners = [
@@ -51,7 +57,9 @@ def layouts_of(
     for place, output in enumerate(outputs):
         address = output.data_ptr() if output.numel() else 0
         shares = next((name for name, start, size in owners if address and start <= address < start + size), "")
-        layouts.append(OutputLayout(tuple(output.shape), output.stride(), shares))
+        layouts.append(
+            OutputLayout(tuple(output.shape), output.stride(), shares, names[place] if place < len(names) else "")
+        )
         owners.append((f"output {place}", address, 1))
     return layouts
 
@@ -155,18 +163,28 @@ def map_tensors(change: Callable[[torch.Tensor], Any], values: Any) -> Any:
 
 
 def output_leaves(result: object, device: torch.device) -> list[torch.Tensor]:
-    """What a forward call returned, as a flat list. Numbers become tensors, and None is left out."""
+    """What a forward call returned, as a flat list. Numbers become tensors, and None and text are left out."""
     if isinstance(result, torch.Tensor):
         return [result]
-    if isinstance(result, bool | int | float):
-        return [torch.tensor(result, dtype=torch.float32 if isinstance(result, float) else None, device=device)]
-    if isinstance(result, Mapping):
-        result = [result[key] for key in sorted(result, key=str)]
-    if isinstance(result, tuple | list):
-        return [leaf for part in result for leaf in output_leaves(part, device)]
-    if result is None:
-        return []
-    raise TypeError(f"forward returned a {type(result).__name__}; it must return tensors")
+    if result is not None and is_constant(result, in_object=False):
+        raise TypeError(f"forward returned a {type(result).__name__}. {_RETURNABLE}")
+    try:
+        return [_as_tensor(leaf, path, device) for path, leaf in leaves_by_path(result)]
+    except RecursionError:
+        raise TypeError(f"forward returned a {type(result).__name__} that holds itself. {_RETURNABLE}") from None
+
+
+def _as_tensor(leaf: object, path: tuple[Any, ...], device: torch.device) -> torch.Tensor:
+    if isinstance(leaf, torch.Tensor):
+        return leaf
+    if isinstance(leaf, bool | int | float):
+        return torch.tensor(leaf, dtype=torch.float32 if isinstance(leaf, float) else None, device=device)
+    where = f" as {name}" if (name := leaf_name(path)) else ""
+    raise TypeError(f"forward returned a {type(leaf).__name__}{where}. {_RETURNABLE}")
+
+
+def output_names(result: object) -> list[str]:
+    return [leaf_name(path) for path, _ in leaves_by_path(result)]
 
 
 def same_bytes(first: torch.Tensor, second: torch.Tensor) -> bool:

@@ -62,7 +62,9 @@ class Caller:
             raise CandidateFault("rejected", "work went on after forward returned, where no clock would see it")
         if trespass := watch.trespass() or _changed_input(slots, buffer, source, order):
             raise CandidateFault("wrong", f"memory: {trespass}")
-        layouts = tensors.layouts_of(outputs, [slot.view(buffer) for slot in slots], weights)
+        layouts = tensors.layouts_of(
+            outputs, [slot.view(buffer) for slot in slots], weights, tensors.output_names(result)
+        )
         self._hold(
             [output for output, layout in zip(outputs, layouts, strict=True) if not layout.shares],
             _KEPT_IN_TRAINING if request else _KEPT,

@@ -159,6 +159,8 @@ class Calls:
         behaviour = self.reference.behaviour
         for place, (got, want) in enumerate(zip(report.layouts, behaviour.layouts, strict=False)):
             which = f"output {place}" if len(behaviour.layouts) > 1 else "the output"
+            if got.name and want.name and got.name != want.name:
+                return f"{which} is named {got.name}, and PyTorch's is named {want.name}"
             if got.shares and got.shares != want.shares:
                 return f"{which} shares its memory with {got.shares}, and PyTorch's does not. Return a new tensor"
             if not _same_strides(got, want):

@@ -1,6 +1,7 @@
 """Finds out what the reference's forward does besides returning, and refuses what no kernel could reproduce."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +17,7 @@ from kerneltui.judge.worker.common.step import Request, request_in
 from kerneltui.judge.worker.common.tensors import OutputLayout
 from kerneltui.judge.worker.common.watch import Watch
 from kerneltui.records.errors import InputError
+from kerneltui.runtime.outputs import as_expression
 from kerneltui.runtime.weights import weights_of
 
 _EMPTY = (torch.empty, torch.empty_like, torch.empty_strided, torch.Tensor.new_empty, torch.Tensor.new_empty_strided)
@@ -34,6 +36,7 @@ class Behaviour:
     roles: Roles
     narrow_types: tuple[torch.dtype, ...]  # at the places where a type is part of the function
     ends_in_sum: bool
+    returns: str = ""  # as in Baseline
     request: Request | None = None  # of an ordinary training step, on the meta device
 
 
@@ -76,14 +79,14 @@ def observe(
     copies = tensors.map_tensors(tensors.strided_copy, inputs)
     given, versions = tensors.tensors_in(copies), [tensor._version for tensor in tensors.tensors_in(copies)]
     with Watch() as watch:
-        outputs = tensors.output_leaves(run(*copies), device)
+        outputs, names, returns = _first_call(model, run, copies, device)
     pairs = enumerate(zip(given, tensors.tensors_in(inputs), versions, strict=True))
     updated = tuple(
         place for place, (now, was, version) in pairs if now._version != version or not tensors.same_bytes(now, was)
     )
     if not outputs and not updated:
         raise InputError("the problem's forward returns no tensor")
-    layouts = tensors.layouts_of(outputs, given, list(weights.values()))
+    layouts = tensors.layouts_of(outputs, given, list(weights.values()), names)
     results = [torch.empty_like(result, device="meta") for result in (*outputs, *(given[place] for place in updated))]
     del copies, given, outputs
 
@@ -116,7 +119,21 @@ def observe(
         roles=roles,
         narrow_types=tuple(types),
         ends_in_sum=ends_in_sum,
+        returns=returns,
     )
+
+
+def _first_call(
+    model: torch.nn.Module, run: Callable[..., Any], inputs: list[Any], device: torch.device
+) -> tuple[list[torch.Tensor], list[str], str]:
+    """The outputs, their names, and the expression that puts them together where they have names."""
+    seen: list[Any] = []  # a step flattens what forward returns
+    with model.register_forward_hook(lambda *call: seen.append(call[-1])) if request_in(inputs) else nullcontext():
+        result = run(*inputs)
+    outputs, returned = tensors.output_leaves(result, device), seen[0] if seen else result
+    names = tensors.output_names(returned)
+    places = (f"outputs[{place}]" for place in range(len(names)))
+    return outputs, names, as_expression(returned, places) if any(names) else ""
 
 
 def unwritten(one: torch.Tensor, other: torch.Tensor) -> torch.Tensor:

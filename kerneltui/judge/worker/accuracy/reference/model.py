@@ -91,7 +91,8 @@ class Reference:
         """Empty for an only output."""
         if (place := result - len(self.behaviour.layouts)) >= 0:
             return f"input {self.behaviour.updated[place]}, which the reference updates in place,"
-        return f"output {result}" if len(self.behaviour.layouts) > 1 else ""
+        named = f" ({name})" if (name := self.behaviour.layouts[result].name) else ""
+        return f"output {result}{named}" if len(self.behaviour.layouts) > 1 else ""
 
     def with_weights(self, changed: Weights) -> Callable[..., Any]:
         """The model itself, or its training step, until the next call of any method."""
