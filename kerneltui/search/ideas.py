@@ -6,15 +6,18 @@ from kerneltui.llm.interface import Reply
 from kerneltui.llm.parsing.replies import ProposedIdea, parse_ideas
 from kerneltui.policy.history import clip
 from kerneltui.policy.pending import ideas_due, unbranched
-from kerneltui.policy.repeats import same_idea, spent_titles
+from kerneltui.policy.repeats import is_second_try, near_twin, same_idea, spent_titles
 from kerneltui.policy.seeds import choose_seeds, next_entries
 from kerneltui.records import events as ev
 from kerneltui.records.models import ModelSpec
 from kerneltui.records.session import Idea, Round
 from kerneltui.search.journal import Journal, all_of, first_of
+from kerneltui.search.prompts.donors import mentioned
 from kerneltui.search.prompts.prompting import Prompter
 from kerneltui.search.requests import ModelRequests
 from kerneltui.text import plural
+
+IN_TURN = 2  # seeds that are asked one by one; the rest go together, so that a wide beam does not slow a round
 
 
 class Ideas:
@@ -48,9 +51,10 @@ class Ideas:
         return ideas
 
     async def ask(self, round_: Round) -> None:
-        """One request a seed, all at once."""
-        due = ideas_due(self._session, round_)
-        await all_of(first_of(self._ask_of(round_, seed), self._pruned(seed)) for seed in due)
+        """One request a seed. Asked at once they propose the same, so each sees what those before it have taken."""
+        due = list(ideas_due(self._session, round_))
+        for seeds in [*([seed] for seed in due[:IN_TURN]), due[IN_TURN:]]:
+            await all_of(first_of(self._ask_of(round_, seed), self._pruned(seed)) for seed in seeds)
 
     async def _pruned(self, seed: str | None) -> None:
         await self._journal.until(lambda: seed and self._session.branches[seed].pruned)
@@ -74,16 +78,20 @@ class Ideas:
     def _keep_new(
         self, proposed: list[ProposedIdea], round_: Round, seed: str | None, count: int, model: str
     ) -> list[ev.Event]:
-        spent = spent_titles(self._session, seed)
+        spent, kept = spent_titles(self._session, seed), list[str]()
+        taken = [self._session.ideas[key] for key in round_.ideas]
+        taken = [idea for idea in taken if idea.origin == "model" and idea.parent != seed]
         events: list[ev.Event] = []
         repeats = []
         for idea in proposed:
             if len(events) == count:
                 break
-            if any(same_idea(idea.title, title) for title in spent):
+            twin = any(near_twin(other, idea.title, idea.rationale) for other in taken)
+            cures = is_second_try(self._session, idea.title, mentioned(idea.title, idea.rationale))
+            if twin or any(same_idea(idea.title, title) for title in (kept if cures else spent + kept)):
                 repeats.append(clip(idea.title, 60))
                 continue
-            spent.append(idea.title)
+            kept.append(idea.title)
             events.append(
                 ev.IdeaAdded(
                     id=self._journal.new_id("i"),

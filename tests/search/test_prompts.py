@@ -27,7 +27,9 @@ def test_the_menu_changes_and_fits_the_hardware():
     techniques = menu.parse_menu((SHIPPED / "menu.toml").read_text())
 
     def drawn(baseline, key):
-        return " ".join(technique.text for technique in menu.draw(techniques, baseline, key))
+        return " ".join(
+            technique.text for technique in menu.draw(techniques, baseline, {"products", "dense products"}, key)
+        )
 
     assert len({drawn(MATMUL, str(key)) for key in range(10)}) == 10
     assert all("wgmma" in drawn(MATMUL, key) and "three products" in drawn(MATMUL, key) for key in "abc")

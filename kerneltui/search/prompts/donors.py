@@ -11,11 +11,15 @@ NAMED = 2  # each is a whole source in the prompt
 _NAME = re.compile(r"(?<!\w)@(b\d+)\b")  # a bare b1 is as often a bias, and b32 a type of PTX
 
 
+def mentioned(title: str, rationale: str) -> list[str]:
+    return list(dict.fromkeys(_NAME.findall(f"{title}\n{rationale}")))
+
+
 def named(session: Session, idea: Idea) -> list[str]:
     """Without the idea's own seed. Pruned code does not come back this way."""
     if session.config.independent:
         return []
-    names = dict.fromkeys(_NAME.findall(f"{idea.title}\n{idea.rationale}"))
+    names = mentioned(idea.title, idea.rationale)
     found = (session.branches.get(name) for name in names if name != idea.parent)
     return [branch.id for branch in found if branch and branch.source and not branch.pruned][:NAMED]
 

@@ -3,6 +3,7 @@
 import random
 import re
 import tomllib
+from collections.abc import Set
 
 import msgspec
 
@@ -11,9 +12,11 @@ from kerneltui.policy.diagnosis import memory_bound
 from kerneltui.records.base import Record
 from kerneltui.records.errors import InputError
 from kerneltui.records.events import CATEGORIES
-from kerneltui.records.problem import Baseline
+from kerneltui.records.problem import Baseline, Problem
 from kerneltui.records.session import Session
 
+DENSE = 16  # operations for each byte that must move; below it, tensor cores wait for memory whatever feeds them
+_CONVOLUTION = re.compile(r"conv(_?transpose)?\dd|convolution", re.I)
 PER_CATEGORY = 2  # drawn at random, beside those that are always shown
 
 
@@ -22,7 +25,7 @@ class Technique(Record, forbid_unknown_fields=True):
     text: str
     target: str = CUDA.name
     arch: tuple[int, int] = (0, 9999)  # the first and last sm number that have it
-    needs: str = ""  # "products" or "no products": whether the problem multiplies matrices or convolves
+    needs: str = ""  # one of `traits`
     grades: tuple[str, ...] = ()  # the demanded grades that it suits; none is all
     always: bool = False
 
@@ -43,10 +46,20 @@ def sm_number(arch: str) -> int:
     return int(found[1]) if found else 0
 
 
-def draw(menu: tuple[Technique, ...], baseline: Baseline, key: str) -> list[Technique]:
+def traits(problem: Problem, baseline: Baseline) -> set[str]:
+    """What kind of work the problem is, for the techniques and references that suit only some."""
+    if not baseline.flops:
+        return {"no products"}
+    filters = any(len(weight.shape or ()) > 2 for weight in baseline.weights)  # of a model that a library builds
+    convolves = filters or _CONVOLUTION.search(f"{problem.source}\n{problem.context}")
+    density = "dense products" if baseline.flops >= DENSE * baseline.bytes_moved else "thin products"
+    return {"products", density, *["convolution"] * bool(convolves)}
+
+
+def draw(menu: tuple[Technique, ...], baseline: Baseline, kinds: Set[str], key: str) -> list[Technique]:
     """The same key draws the same part."""
     chance = random.Random(key)
-    usable = [technique for technique in menu if _suits(technique, baseline)]
+    usable = [technique for technique in menu if technique.needs in ("", *kinds) and _suits(technique, baseline)]
     drawn = []
     for category in CATEGORIES:
         optional = [t for t in usable if t.category == category and not t.always]
@@ -59,7 +72,6 @@ def _suits(technique: Technique, baseline: Baseline) -> bool:
     return (
         technique.target == baseline.device.target
         and technique.arch[0] <= sm_number(baseline.device.arch) <= technique.arch[1]
-        and technique.needs in ("", "products" if baseline.flops else "no products")
         and (not technique.grades or baseline.grade in technique.grades)
     )
 

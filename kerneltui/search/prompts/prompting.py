@@ -15,17 +15,18 @@ from kerneltui.hardware.targets import TARGETS
 from kerneltui.llm.parsing.edits import MAX_EDITS
 from kerneltui.llm.parsing.markdown import after_thinking
 from kerneltui.policy.diagnosis import diagnose, memory_bound, reachable_ms
-from kerneltui.policy.history import clip, history, sweep
+from kerneltui.policy.history import clip, history, sweep, untuned
+from kerneltui.policy.siblings import in_brief, slow_tries
 from kerneltui.policy.unapplied import is_unapplied, written_from
 from kerneltui.problem.ranges import judged_ranges
 from kerneltui.problem.source import shown_files
 from kerneltui.records.candidate import Candidate
 from kerneltui.records.errors import InputError
 from kerneltui.records.events import CATEGORIES, Source
-from kerneltui.records.models import Prompt
+from kerneltui.records.models import Prompt, Task
 from kerneltui.records.report import bytes_words, sizes_words
 from kerneltui.records.session import Branch, Session
-from kerneltui.search.prompts import donors, menu
+from kerneltui.search.prompts import donors, menu, reference_choice
 from kerneltui.store.file import SessionFile
 from kerneltui.text import read_source
 
@@ -50,25 +51,40 @@ class Prompter:
     async def ideas(self, seed: str | None, count: int, place: int) -> Prompt:
         session = self._session
         assert session.baseline
-        this_round = (session.ideas[key] for key in session.rounds[-1].ideas)
+        this_round = [session.ideas[key] for key in session.rounds[-1].ideas]
+        sm, traits = self._kind_of_work()
         techniques = menu.parse_menu(self._loader.get_source(self._templates, "menu.toml")[0])
         user = self._render(
             "ideas.md",
             seed=await self._shown(seed),
             count=count,
             history=[] if session.config.independent else history(session),
+            slow=[] if session.config.independent else [await self._slow(b) for b in slow_tries(session, seed)],
+            taken=[idea for idea in this_round if idea.origin == "model"],
             stages=donors.offered(session, seed),
             hints=[
                 idea.title for idea in this_round if idea.origin == "operator" and not idea.branches and not idea.pruned
             ],
             categories=CATEGORIES,
             neglected=menu.neglected(session, place, count),
-            menu=menu.draw(techniques, session.baseline, f"{session.id} {len(session.rounds)} {seed}"),
+            menu=menu.draw(techniques, session.baseline, traits, f"{session.id} {len(session.rounds)} {seed}"),
         )
-        return Prompt("ideas", await self._system_prompt(), user)
+        return Prompt(
+            "ideas", await self._system_prompt(), self._references(reference_choice.for_ideas(sm, traits)) + user
+        )
 
     async def code(self, branch: Branch) -> Prompt:
         """The prompt that writes a branch, or that repairs its parent."""
+        idea = self._session.ideas[branch.idea]
+        base = written_from(self._session, branch)
+        shown = [base, *(self._session.branches[donor] for donor in donors.named(self._session, idea))]
+        texts = [await self._file.text(one.source.kernel) for one in shown if one and one.source]
+        text = "\n".join([idea.title, idea.rationale, *texts])
+        names = reference_choice.for_code(*self._kind_of_work(), text, planned=bool(idea.rationale))
+        task: Task = "repair" if branch.kind == "repair" else "write"
+        return Prompt(task, await self._system_prompt(), self._references(names) + await self._task(branch))
+
+    async def _task(self, branch: Branch) -> str:
         session, idea = self._session, self._session.ideas[branch.idea]
         attempts = [b for b in idea.branches if session.branches[b].kind == "write"]
         base, parent = written_from(session, branch), session.branches.get(branch.parent or "")
@@ -78,14 +94,27 @@ class Prompter:
             "donors": [await self._shown(donor) for donor in donors.named(session, idea)],
         }
         if branch.kind == "repair" and parent and is_unapplied(parent):
-            user = self._render("unapplied.md", **await self._unapplied(parent), **values)
-            return Prompt("repair", await self._system_prompt(), user)
+            return self._render("unapplied.md", **await self._unapplied(parent), **values)
         if branch.kind == "repair":
             earlier = [b for b in session.lineage(branch.id)[:-2] if b.idea == idea.id and b.verdict]
             failures = [b.verdict.reason for b in earlier[-3:] if b.verdict and b.verdict.outcome != "correct"]
-            return Prompt("repair", await self._system_prompt(), self._render("repair.md", earlier=failures, **values))
-        user = self._render("write.md", attempt=attempts.index(branch.id) + 1, attempts=len(attempts), **values)
-        return Prompt("write", await self._system_prompt(), user)
+            return self._render("repair.md", earlier=failures, **values)
+        return self._render("write.md", attempt=attempts.index(branch.id) + 1, attempts=len(attempts), **values)
+
+    def _kind_of_work(self) -> tuple[int, set[str]]:
+        baseline = self._session.baseline
+        assert baseline
+        return menu.sm_number(baseline.device.arch), menu.traits(self._session.problem, baseline)
+
+    def _references(self, names: list[str]) -> str:
+        """They open the task and not the system prompt, which so stays the same. PTX is of use only in CUDA."""
+        if language_for(self._session.config.target).name != "cuda":
+            names = [name for name in names if name == "convolution"]
+        return self._render("references.md", names=names, exact=names != ["convolution"]) + "\n" if names else ""
+
+    async def _slow(self, branch: Branch) -> str:
+        title, warnings = self._session.ideas[branch.idea].title, await self._warnings(untuned(self._session, branch))
+        return ". ".join([f"@{branch.id}, {clip(title, 120)}: {in_brief(self._session, branch)}", *warnings[:1]])
 
     async def _unapplied(self, branch: Branch) -> dict[str, object]:
         answered = self._session.requests[branch.request or ""].answered
