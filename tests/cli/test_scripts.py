@@ -137,19 +137,12 @@ def test_list_and_show_lead_with_the_strongest(done):
 
 
 def test_eval_times_the_other_forms_when_asked_and_remembers_them(done, monkeypatch, tmp_path):
-    class Pool(Doubles):
-        async def __aenter__(self):
-            return self
-
-        async def __aexit__(self, *error):
-            await self.close()
-
     def strongest(*flags):
         return printed("eval", "twice.py", str(entry), "--target", "cpu", "--json", *flags)["strongest"]
 
     monkeypatch.setenv("KERNELTUI_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr("kerneltui.judge.placement.open_pool", lambda spec, note: Pool())
-    monkeypatch.setattr("kerneltui.build.builder.Builder", lambda device, includes: Doubles())
+    monkeypatch.setattr("kerneltui.cli.common.eval_judge.open_pool", lambda spec, note: Doubles())
+    monkeypatch.setattr("kerneltui.cli.common.eval_judge.Builder", lambda device, includes: Doubles())
     [entry] = paths.home().glob("bank/twice/cpu/*")
     asked = [(), ("--strongest",), (), ("--backward",), ("--set", "size=8")]
     assert [strongest(*flags) for flags in asked] == [None, "torch.compile", "torch.compile", None, None]
