@@ -13,6 +13,7 @@ from kerneltui.cli.common.text import line, of_strongest, print_table
 if TYPE_CHECKING:
     from kerneltui.control.rejudge_bank import JudgedEntry
     from kerneltui.hardware.targets import AskedTarget
+    from kerneltui.records.verdict import Verdict
 
 
 @click.group("bank")
@@ -53,6 +54,7 @@ def add(names: tuple[str, ...], to: Path | None, ends: tuple[str, ...], sides: i
 @command.command()
 @click.argument("problems", metavar="[PROBLEM]...", nargs=-1, shell_complete=options.complete_problem)
 @click.option("--target", type=options.TARGET, default="auto", help="Where kernels run.")
+@options.named_seed_option
 @click.option("--top", type=options.COUNT, default=2, show_default=True, metavar="N", help="Entries to try a problem.")
 @click.option("--all", "every", is_flag=True, help="Judge every entry, and print a row for each.")
 @click.option("--compile/--no-compile", "compiled", default=True, help="Time PyTorch's other forms, which is slow.")
@@ -61,6 +63,7 @@ def add(names: tuple[str, ...], to: Path | None, ends: tuple[str, ...], sides: i
 def judge(
     problems: tuple[str, ...],
     target: "AskedTarget",
+    seeds: tuple[Path, ...],
     top: int,
     every: bool,
     compiled: bool,
@@ -69,10 +72,12 @@ def judge(
 ) -> None:
     """Judge the bank's best kernels again on this device, and print the table.
 
-    Each is judged as it was found: over its ranges, with the backward pass, or with frozen weights.
+    Each is judged as it was found: over its ranges, with the backward pass, or with frozen weights. A --seed is
+    judged beside each, so that you see whether to switch.
     """
     import asyncio
 
+    from kerneltui.control.own_kernels import own_kernels
     from kerneltui.control.rejudge_bank import fastest, judge_bank
     from kerneltui.hardware.targets import choose_target
     from kerneltui.problem.source import load_problem, shipped_problems
@@ -83,26 +88,45 @@ def judge(
     chosen, why = choose_target(target)
     note(f"target {chosen}: {why}")
     loaded = [load_problem(name, confirm=options.confirm_url) for name in problems or shipped_problems()]
-    groups = asyncio.run(judge_bank(loaded, chosen, None if every else top, wait if compiled else 0, note))
-    results = [result for group in groups if group for result in (group if every else fastest(group))]
+    own = own_kernels(seeds, dict.fromkeys(one.problem.name for one in loaded), chosen)
+    groups = asyncio.run(judge_bank(loaded, chosen, None if every else top, wait if compiled else 0, note, own))
+    rows = [
+        (result, next((one.verdict for one in fastest(group, yours=True) if one.verdict.speedup), None))
+        for group in filter(None, groups)
+        for result in (group if every else [*fastest(group), *(one for one in group if one.yours)])
+    ]
+    results = [result for result, _ in rows]
     if as_json:
-        for result in results:
-            click.echo(json.dumps(result.as_json()))
+        for result, yours in rows:
+            speedup = result.verdict.speedup
+            click.echo(
+                json.dumps(result.as_json() | {"speedup_seed": speedup and yours and speedup / (yours.speedup or 1)})
+            )
     elif results:
         device = results[0].baseline.device
         click.echo(f"{device.name}, {device.software}")
         header = ["problem", "entry", "ms", "error", "of the strongest", "of eager", "of the limit"]
-        print_table(header, [_row(result) for result in results])
+        table = [_row(result) + [_over_yours(result, yours)] * bool(own) for result, yours in rows]
+        print_table(header + ["over yours"] * bool(own), table)
         for failed in (result for result in results if not result.verdict.speedup):
             click.echo(f"\n{line(f'{failed.problem} {failed.entry}')}: {line(failed.verdict.reason, 2000)}")
-    sys.exit(0 if results and None not in groups and all(result.verdict.speedup for result in results) else 1)
+    fit = {(one.problem, one.entry) for one in results if one.yours and one.verdict.speedup}  # for one task or more
+    passed = all(one.verdict.speedup or (one.yours and (one.problem, one.entry) in fit) for one in results)
+    sys.exit(0 if results and None not in groups and passed else 1)
+
+
+def _over_yours(result: "JudgedEntry", yours: "Verdict | None") -> str:
+    from kerneltui.policy.workbench import switch_words
+
+    return switch_words(result.verdict, yours) if yours and result.verdict.speedup and not result.yours else "-"
 
 
 def _row(result: "JudgedEntry") -> list[str]:
     verdict, words = result.verdict, result.task.words
-    names = [f"{result.problem} ({words})" if words else result.problem, result.entry]
+    names = [f"{result.problem} ({words})" if words else result.problem, "yours: " * result.yours + result.entry]
     if not verdict.speedup or not verdict.timing:
         return [*names, verdict.outcome, "-", "-", "-", "-"]
     shares = (f"{share:.0%}" if share else "-" for share in (verdict.speedup, verdict.limit_share))
     error = "-" if verdict.error is None else f"{verdict.error:.1e}"
-    return [*names, f"{verdict.timing.time_ms:.4g}", error, of_strongest(verdict.timing, result.strongest), *shares]
+    time = f"{verdict.timing.time_ms:.4g}" + " (disturbed)" * bool(verdict.timing.disturbed)
+    return [*names, time, error, of_strongest(verdict.timing, result.strongest), *shares]

@@ -19,6 +19,7 @@ from kerneltui.bank.pruned import list_pruned
 from kerneltui.control.commands import require_own_budget, require_writable
 from kerneltui.control.notify import Notifier
 from kerneltui.policy.stopping import out_of_time
+from kerneltui.policy.workbench import is_workbench
 from kerneltui.records import events as ev
 from kerneltui.records.errors import KerneltuiError
 from kerneltui.search.disk_retry import DiskRetry
@@ -148,6 +149,8 @@ async def _bank_winner(journal: Journal) -> None:
     session = journal.session
     best = session.branches.get(session.best or "")
     if not best or best.outdated or session.ideas[best.idea].origin == "bank":
+        return
+    if is_workbench(session):  # or its next run would meet the user's drafts, as the bank's
         return
     if session.config.independent:  # the search that it is compared with would start from its winner
         return

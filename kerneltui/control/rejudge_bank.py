@@ -7,8 +7,9 @@ from contextlib import AsyncExitStack
 import msgspec
 
 from kerneltui.bank.entries import ProblemBank, read_bank
-from kerneltui.bank.task import KernelTask
+from kerneltui.bank.task import KernelTask, task_of
 from kerneltui.control.create import with_ranges
+from kerneltui.control.own_kernels import OwnKernels
 from kerneltui.hardware.targets import TARGETS
 from kerneltui.policy.history import clip
 from kerneltui.problem.ranges import describe_ranges
@@ -38,6 +39,7 @@ class JudgedEntry(Record):
     verdict: Verdict
     baseline: Baseline
     timed: RivalsTimed
+    yours: bool = False  # `entry` is then its path
 
     @property
     def strongest(self) -> Strongest | None:
@@ -49,13 +51,16 @@ class JudgedEntry(Record):
             "device": self.baseline.device.name,
             "compiled_ms": next(compiled, None),
             "limit_ms": self.baseline.limit_ms or None,
+            "yours": self.yours,
         }
         task = msgspec.structs.asdict(self.task)
         return {"problem": self.problem} | verdict_json(self.entry, self.verdict, self.strongest) | facts | task
 
 
-def fastest(results: list[JudgedEntry]) -> list[JudgedEntry]:
-    return sorted(results, key=lambda result: -(result.verdict.speedup or 0.0))[:1]
+def fastest(results: list[JudgedEntry], yours: bool = False) -> list[JudgedEntry]:
+    """Of the bank's, or of the user's."""
+    field = [result for result in results if result.yours == yours]
+    return sorted(field, key=lambda result: -(result.verdict.speedup or 0.0))[:1]
 
 
 async def judge_bank(
@@ -64,11 +69,12 @@ async def judge_bank(
     top: int | None,
     wait: float | None,
     note: Callable[[str], None],
+    own: OwnKernels,
 ) -> list[list[JudgedEntry] | None]:
     """A list for each task of each problem, or None where that cannot run.
 
-    It judges the likeliest entries, `top` at a time until one is correct, or all. Then PyTorch's other forms get
-    `wait` seconds, or with None all that they need.
+    It judges the likeliest entries, `top` at a time until one is correct, or all, and the user's own kernels. Then
+    PyTorch's other forms get `wait` seconds, or with None all that they need.
     """
     services, settings = Services(), load_settings()
     room = asyncio.Semaphore(1 if TARGETS[target].shares_host_cores else AT_ONCE)
@@ -79,8 +85,13 @@ async def judge_bank(
         def tell(text: str) -> None:
             note(f"{name} ({task.words}): {text}" if task.words else f"{name}: {text}")
 
+        def keep(entry: str, yours: bool, verdict: Verdict) -> None:
+            said = f"{verdict.speedup:.0%} of eager" if verdict.speedup else clip(verdict.reason, 300)
+            tell(f"{entry} {verdict.outcome}: {said}")
+            verdicts[entry, yours] = verdict
+
         async with room, AsyncExitStack() as stack:
-            verdicts, timed = dict[str, Verdict](), RivalsTimed()
+            verdicts, timed = dict[tuple[str, bool], Verdict](), RivalsTimed()
             try:
                 spec = judge_spec(*_as_found(loaded.problem, task, target), loaded.data_dir, settings)
                 judges = services.judges(spec, EngineOptions(), note)
@@ -91,15 +102,19 @@ async def judge_bank(
                     tell(f"skipped {why}")
                 builder = services.builder(baseline.device, settings.include_dirs)
                 async for entry, verdict in _judge_entries(bank, top, builder, judges):
-                    said = f"{verdict.speedup:.0%} of eager" if verdict.speedup else clip(verdict.reason, 300)
-                    tell(f"{entry} {verdict.outcome}: {said}")
-                    verdicts[entry] = verdict
+                    keep(entry, False, verdict)
+                for path, candidate in own.get(name, {}).items():
+                    build = await builder.build(candidate)
+                    keep(path, True, build.failure or await judges.judge(build))
             except KerneltuiError as error:  # the other problems keep their results
                 tell(str(error))
                 return None
             if verdicts and wait != 0:
                 timed = await time_rivals(judges, (), lambda text: tell(clip(text, 300)), wait)
-        return [JudgedEntry(name, task, entry, verdict, baseline, timed) for entry, verdict in verdicts.items()]
+        return [
+            JudgedEntry(name, task, entry, verdict, baseline, timed, yours)
+            for (entry, yours), verdict in verdicts.items()
+        ]
 
     work = []
     for loaded in problems:
@@ -108,7 +123,10 @@ async def judge_bank(
             note(f"{loaded.problem.name}: skipped {why}")
         if not bank.entries:
             note(f"{loaded.problem.name}: the bank has no {target} kernels")
-        work += [one(loaded, *group) for group in bank.by_task()]
+        groups, as_written = bank.by_task(), task_of(loaded.problem, SearchConfig(target))
+        if loaded.problem.name in own and all(task != as_written for task, _ in groups):
+            groups.insert(0, (as_written, ProblemBank()))
+        work += [one(loaded, *group) for group in groups]
     return await asyncio.gather(*work)
 
 

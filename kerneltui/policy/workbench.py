@@ -5,6 +5,7 @@ import math
 from kerneltui.policy.history import tunings
 from kerneltui.records.config import SearchConfig
 from kerneltui.records.session import Branch, Session
+from kerneltui.records.verdict import Verdict
 
 UNWATCHED_SECONDS = 3600.0  # after which a forgotten workbench gives its device back
 
@@ -22,6 +23,33 @@ def own_kernels(session: Session) -> list[Branch]:
 def fastest_setting(session: Session, branch: Branch) -> Branch:
     settings = [branch, *(trial for trial in tunings(session, branch) if not trial.pruned)]
     return max(settings, key=lambda one: (one.id == session.best, one.speedup or 0.0))
+
+
+def gain_over_yours(session: Session | None) -> float | None:
+    """The best's speedup over the user's kernel as they gave it."""
+    if not session or not session.best or not session.seed:
+        return None
+    best, yours = (session.branches[key].speedup for key in (session.best, session.seed))
+    return best / yours if best and yours else None
+
+
+def against_yours(session: Session | None) -> str:
+    """Whether to switch, for a table's cell. Empty without a kernel of the user's."""
+    if not session or not session.seed or not (yours := session.branches[session.seed].verdict):
+        return ""
+    if session.best == session.seed:
+        return "keep yours"
+    if not yours.speedup:
+        return "yours fails"
+    best = session.branches[session.best].verdict if session.best else None
+    return switch_words(best, yours) if best else ""
+
+
+def switch_words(other: Verdict, yours: Verdict) -> str:
+    """Of two correct verdicts."""
+    assert other.timing and yours.timing
+    gain = other.timing.speedup / yours.timing.speedup - 1
+    return f"{gain:+.0%}" if other.timing.beats(yours.timing) else "keep yours"
 
 
 def patience(config: SearchConfig, headless: bool) -> float:

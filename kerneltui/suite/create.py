@@ -21,6 +21,7 @@ from kerneltui.control.create import (
     settle,
     write_session,
 )
+from kerneltui.control.own_kernels import OwnKernels, own_kernels
 from kerneltui.problem.source import load_problem
 from kerneltui.records.errors import InputError
 from kerneltui.records.hardware import TargetName
@@ -32,7 +33,7 @@ from kerneltui.store import catalog
 from kerneltui.store.suites import SuiteFile, session_path
 from kerneltui.suite import recorded
 from kerneltui.suite.choice import choose_blocks, named_blocks
-from kerneltui.suite.problems import read_problems
+from kerneltui.suite.problems import Given, read_problems
 from kerneltui.text import scrub
 from kerneltui.workload.blocks import Block
 from kerneltui.workload.source import load_workload
@@ -47,20 +48,25 @@ class _Draft:
     def __init__(self, path: Path, new: NewSearch, settled: Settled) -> None:
         self.path, self.new, self.settled, self.id = path, new, settled, secrets.token_hex(8)
         self.members: list[Member] = []
+        self.own: OwnKernels = {}
 
-    def settled_for(self, problem: Problem, backward: bool) -> Settled:
+    def take_seeds(self, names: Sequence[str]) -> None:
+        self.own = own_kernels(self.new.seeds, names, self.settled.config.target)
+
+    def settled_for(self, name: str, problem: Problem, backward: bool) -> Settled:
         """Raises InputError if the problem cannot be searched. The time budget is the suite's alone."""
         if backward and self.settled.config.frozen:
             raise InputError("it runs in training, which changes the weights, and --frozen says that they never do")
         settled = replace(self.settled, config=replace(self.settled.config, backward=backward, max_minutes=None))
         try:
-            return replace(settled, config=config_for(problem, self.new, settled))
+            return replace(settled, config=config_for(problem, self.new, settled, name in self.own))
         except ModelNeededError as error:
             raise InputError(_NO_MODEL + error.other_flags) from None
 
     async def add(self, member: Member, problem: Problem, data_dir: str, settled: Settled) -> None:
         member = replace(member, session=catalog.free_name(f"{self.path.stem}.{member.name}"))
-        session_id = await write_session(session_path(self.path, member), self.new, settled, problem, data_dir)
+        seeds = list(self.own.get(member.name, {}).values())
+        session_id = await write_session(session_path(self.path, member), self.new, settled, problem, data_dir, seeds)
         self.members.append(replace(member, session_id=session_id))
 
     async def finish(self, workload: Problem | None = None, total_ms: float | None = None, data_dir: str = "") -> None:
@@ -97,10 +103,14 @@ async def create_suite(
 ) -> Path:
     """A problem that is refused is a member with no session."""
     async with _drafted(new, "suite", check) as draft:
+        named: dict[str, Given] = {}
         for given in await asyncio.to_thread(read_problems, specs, new, confirm):
-            member = Member(_free(given.name, {member.name for member in draft.members}), reason=given.refusal)
+            named[_free(given.name, set(named))] = given
+        draft.take_seeds(list(named))
+        for name, given in named.items():
+            member, backward = Member(name, reason=given.refusal), draft.settled.config.backward
             try:
-                settled = given.loaded and draft.settled_for(given.loaded.problem, draft.settled.config.backward)
+                settled = given.loaded and draft.settled_for(name, given.loaded.problem, backward)
             except InputError as error:
                 member, settled = replace(member, reason=scrub(str(error))), None
             if given.loaded and settled:
@@ -140,8 +150,11 @@ async def create_from_workload(
 
 
 async def _add_blocks(draft: _Draft, blocks: Sequence[Block], folder: Path, names: Sequence[str]) -> None:
+    draft.take_seeds([block.name for block in blocks])
     fit, unfit = await asyncio.to_thread(_searchable, blocks, draft)
     reasons = named_blocks(blocks, unfit, names) if names else choose_blocks(blocks, unfit)
+    if unused := next((name for name in draft.own if reasons[name]), None):
+        raise InputError(f"--seed is for {unused}, which is not searched: {reasons[unused]}. --block chooses blocks")
     for block in blocks:
         if (member := _member(block, reasons[block.name])).reason:
             draft.members.append(member)
@@ -159,7 +172,7 @@ def _searchable(blocks: Sequence[Block], draft: _Draft) -> tuple[dict[str, tuple
             if not block.problem:
                 raise InputError(block.reason or "it cannot be cut out")
             problem = load_problem(block.problem).problem
-            fit[block.name] = problem, draft.settled_for(problem, block.backward)
+            fit[block.name] = problem, draft.settled_for(block.name, problem, block.backward)
         except InputError as error:
             unfit[block.name] = scrub(str(error))
     return fit, unfit

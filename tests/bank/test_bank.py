@@ -125,7 +125,7 @@ async def test_judging_the_bank_goes_past_entries_that_fail_here(monkeypatch, to
             facts.write(f"speedup = {9 - place}\n")
     monkeypatch.setattr(rejudge_bank, "Services", Doubles)
     loaded = load_problem(str(user_bank() / "twice/problem.py"))
-    [findings] = await rejudge_bank.judge_bank([loaded], "cpu", top, False, print)
+    [findings] = await rejudge_bank.judge_bank([loaded], "cpu", top, False, print, {})
     assert [finding.entry for finding in findings] == (judged or sorted(names))
 
 

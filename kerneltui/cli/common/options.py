@@ -3,6 +3,7 @@
 import math
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar, get_args
 
 import click
@@ -89,6 +90,10 @@ range_option = click.option(
     "--range", "ranges", multiple=True, metavar="NAME=LOW..HIGH", help="A size that must be right throughout."
 )
 backward_option = click.option("--backward/--no-backward", default=None, help="Forward and backward, in training mode.")
+
+named_seed_option = click.option(
+    "--seed", "seeds", multiple=True, type=Path, metavar="[NAME=]CANDIDATE", help="Your own kernel, to compare with."
+)
 
 timeout_option = click.option(
     "--timeout", callback=_positive, metavar="SECONDS", help="To run one branch. [default: 60]"

@@ -8,6 +8,7 @@ import msgspec
 from kerneltui.cli.common.summary import spending, usage_json
 from kerneltui.cli.common.text import line, shell_name, table_lines
 from kerneltui.policy import suite as policy
+from kerneltui.policy.workbench import against_yours, gain_over_yours
 from kerneltui.records.end_to_end import EndToEnd
 from kerneltui.records.suite import Suite
 from kerneltui.text import plural
@@ -54,6 +55,8 @@ def _member_json(suite: Suite, name: str) -> dict[str, object]:
         "best": session and session.best,
         "speedup": policy.best_speedup(suite, name),
         "speedup_strongest": policy.best_speedup(suite, name, strongest=True),
+        "seed": session and session.seed,
+        "speedup_seed": gain_over_yours(session),
         "strongest_final": bool(session and session.all_rivals_timed),
     }
 
@@ -91,8 +94,15 @@ def overview(path: Path, suite: Suite) -> Iterator[str]:
     yield line(state + (f"; {spending(usage)}" if (usage := policy.suite_usage(suite)).tokens else ""))
     yield ""
     header = ["block", "share"] if suite.workload else ["problem"]
-    header += ["state", "rounds", "of the strongest", "of eager", "session"]
-    yield from table_lines(header, [_row(suite, key) for key in suite.members])
+    header += [
+        "state",
+        "rounds",
+        "of the strongest",
+        "of eager",
+        *["over yours"] * (seeded := _seeded(suite)),
+        "session",
+    ]
+    yield from table_lines(header, [_row(suite, key, seeded) for key in suite.members])
     if advice := _next_step(shell_name(path), suite):
         yield f"\n{line(advice)}"
 
@@ -127,7 +137,11 @@ def _scores(suite: Suite) -> Iterator[str]:
             yield "against the strongest PyTorch: not measured yet"
 
 
-def _row(suite: Suite, name: str) -> list[object]:
+def _seeded(suite: Suite) -> bool:
+    return any(session.seed for session in suite.sessions.values())
+
+
+def _row(suite: Suite, name: str, seeded: bool) -> list[object]:
     member, session = suite.members[name], suite.sessions.get(name)
     outcomes = suite.end_to_end.blocks if suite.end_to_end else ()
     left_out = next((one.left_out for one in outcomes if one.session == member.session), "")
@@ -138,6 +152,7 @@ def _row(suite: Suite, name: str) -> list[object]:
         policy.member_state(suite, name) + ", favoured" * (name in suite.favoured),
         session.finished_rounds if session else "-",
         *(_percent(policy.best_speedup(suite, name, strongest)) for strongest in (True, False)),
+        *[against_yours(session) or "-"] * seeded,
         line(": ".join(filter(None, [member.session, note])), 200),
     ]
 

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from kerneltui.policy.budget import usage_with_lost
+from kerneltui.policy.workbench import gain_over_yours
 from kerneltui.problem.ranges import judged_ranges
 from kerneltui.records.models import Usage
 from kerneltui.records.problem import Rival
@@ -38,6 +39,8 @@ def summary_json(name: str, session: Session) -> dict[str, object]:
         "best_speedup": session.branches[session.best].speedup if session.best else None,
         "best_outdated": session.branches[session.best].outdated if session.best else None,
         "strategy": session.config.strategy,
+        "seed": session.seed,
+        "best_speedup_seed": gain_over_yours(session),
         "frozen": session.config.frozen,
         "backward": session.config.backward,
         "ranges": judged_ranges(baseline) if baseline else session.problem.ranges,

@@ -2,6 +2,7 @@
 
 from kerneltui.policy.budget import usage_with_lost
 from kerneltui.policy.suite import best_speedup, check_is_current, member_state, refusal_of
+from kerneltui.policy.workbench import against_yours
 from kerneltui.records.suite import Member, Suite
 from kerneltui.text import plural
 from kerneltui.tui.lines import Line, flow, paragraphs, toned
@@ -110,4 +111,6 @@ def _facts(suite: Suite, member: Member) -> list[Line]:
         facts.append(f"{figures.millis(member.share * suite.total_ms)} a run")
     if member.most_gain:
         facts.append(f"at its floor, the run would reach {figures.percent(member.most_gain)} of eager")
-    return [[(fact, "muted")] for fact in facts]
+    yours = against_yours(suite.sessions.get(member.name))
+    said = f"the best is {yours} over yours" if yours.startswith("+") else yours
+    return [[(said, "operator")], *([(fact, "muted")] for fact in facts)]
