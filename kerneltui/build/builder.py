@@ -10,6 +10,7 @@ import msgspec
 from kerneltui import __version__, paths
 from kerneltui.build.cache import BuildCache
 from kerneltui.build.directives import misfit, parse_directives
+from kerneltui.build.headers import headers_of
 from kerneltui.build.languages import language_for
 from kerneltui.build.languages.interface import CompileJob
 from kerneltui.build.prototypes import parse_prototypes
@@ -64,7 +65,7 @@ class Builder:
             return failed_build(candidate, reason)
         macros = directives.macros(candidate.tune)
         flags = self._language.flags(self._device, macros, directives.flags)
-        key = _digest(self._identity, candidate.kernel, *flags)
+        key = _digest(self._identity, candidate.kernel, *flags, *headers_of(candidate.kernel).values())
         build = self._cache.get(key) if self._cache else None
         if build is None:
             build = await self._compile(candidate, flags)

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 from kerneltui.build.builder import Builder, can_build
+from kerneltui.build.headers import headers_of
 from kerneltui.build.languages import LANGUAGES
 from kerneltui.build.languages.cuda import build_arch
 from kerneltui.export.package import MANIFEST_FILE, manifest, notes_on, runtime_files, source_files
@@ -30,7 +31,7 @@ _PROJECT_FILE = "pyproject.toml"
 PATCH_FILE = "patch.json"
 _LEFT_BY_PIP = (".build", "*.egg-info")
 _GENERATED = (
-    *("runtime", "kernel-*.so", "reference/shape_*.py", "*__pycache__", *_LEFT_BY_PIP),
+    *("runtime", "include/kt", "kernel-*.so", "reference/shape_*.py", "*__pycache__", *_LEFT_BY_PIP),
     *(name for language in LANGUAGES for name in (language.kernel_file, language.unit_file)),
 )
 _NEEDED_BY_TORCH = ("torch", "triton", "numpy", "kerneltui")
@@ -59,7 +60,8 @@ async def module_files(result: ChosenBranch) -> dict[str, str | bytes]:
     files: dict[str, str | bytes] = {**runtime_files(), **sources, "__init__.py": _INIT, "check.py": _CHECK}
     if facts["kernel"] and can_build(device.target):
         arch = build_arch(device) if TARGETS[device.target].uses_card else None
-        files[library_name(sources[facts["kernel"]], facts["flags"], arch)] = await _build(result)
+        headers = list(headers_of(result.candidate.kernel).values())
+        files[library_name(sources[facts["kernel"]], facts["flags"], arch, headers)] = await _build(result)
     return files
 
 

@@ -11,6 +11,7 @@ import msgspec
 from kerneltui import runtime
 from kerneltui.build.candidate import MODEL_FILE
 from kerneltui.build.directives import bake, parse_directives
+from kerneltui.build.headers import headers_of
 from kerneltui.build.languages import language_for
 from kerneltui.build.prototypes import parse_prototypes
 from kerneltui.export.request import ChosenBranch
@@ -114,6 +115,7 @@ def source_files(result: ChosenBranch) -> dict[str, str]:
     if candidate.kernel:
         files[language_for(target).kernel_file] = bake(candidate.kernel, candidate.tune)
         files[language_for(target).unit_file] = language_for(target).unit
+    files |= headers_of(candidate.kernel)
     for name, text in problem.files.items():
         if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts or not name.endswith(".py"):
             raise InputError(f"{result.name} holds a problem file named {name!r}, which has no place in a package")

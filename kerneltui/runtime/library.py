@@ -15,6 +15,7 @@ from pathlib import Path
 
 from .toolchain import find_cxx, find_nvcc
 
+INCLUDE_FOLDER = "include"  # beside a kernel, for the headers that it carries
 _loading = RLock()
 _copies: list[tempfile.TemporaryDirectory[str]] = []  # removed when the process ends
 
@@ -23,9 +24,9 @@ class BuildError(RuntimeError):
     """The kernel had to be built, and could not be."""
 
 
-def library_name(source: str, flags: Sequence[str], arch: str | None) -> str:
+def library_name(source: str, flags: Sequence[str], arch: str | None, headers: Sequence[str] = ()) -> str:
     """`arch` is a GPU's, such as "90a". None stands for this machine's processor."""
-    key = hashlib.sha256(repr((source, list(flags), arch or _processor())).encode()).hexdigest()
+    key = hashlib.sha256(repr((source, list(flags), arch or _processor(), *sorted(headers))).encode()).hexdigest()
     return f"kernel-{key[:16]}.so"
 
 
@@ -42,7 +43,8 @@ def find_library(kernel: Path, flags: Sequence[str], arch: str | None) -> Path:
 
     Each call gives a library that nobody else in the process has, since a kernel may keep state in its globals.
     """
-    name = library_name(kernel.read_text("utf-8"), flags, arch)
+    headers = [path.read_text("utf-8") for path in kernel.with_name(INCLUDE_FOLDER).rglob("*.cuh")]
+    name = library_name(kernel.read_text("utf-8"), flags, arch, headers)
     with _loading:
         if library := _loaded(kernel.with_name(name), arch):
             return library
@@ -88,7 +90,7 @@ def build(kernel: Path, flags: Sequence[str], arch: str | None, library: Path) -
         raise BuildError(
             f"{kernel.name} has to be built for this machine, and {'nvcc' if arch else 'g++'} was not found"
         )
-    command = [str(compiler), *flags, str(kernel.with_stem("unit"))]
+    command = [str(compiler), *flags, f"-I{kernel.with_name(INCLUDE_FOLDER)}", str(kernel.with_stem("unit"))]
     if arch:  # NVIDIA's wheels keep their libraries where nvcc does not look
         command += [f"-gencode=arch=compute_{arch},code=sm_{arch}", f"-L{compiler.parent.parent / 'lib'}"]
     library.parent.mkdir(parents=True, exist_ok=True)

@@ -13,12 +13,13 @@ import torch
 from msgspec.structs import replace
 
 from kerneltui.build.builder import can_build
+from kerneltui.build.headers import library
 from kerneltui.export.formats import export
 from kerneltui.export.module import package_name
 from kerneltui.export.package import runtime_files
 from kerneltui.records.candidate import Candidate
 from kerneltui.records.errors import InputError
-from kerneltui.runtime.library import build, library_name
+from kerneltui.runtime.library import build, find_library, library_name
 from tests.export.kit import KERNELS, MODEL, PROBLEM, import_package, served, write_package
 
 pytestmark = [pytest.mark.usefixtures("no_gradients"), pytest.mark.filterwarnings("ignore")]
@@ -137,6 +138,21 @@ async def test_a_cuda_package_is_built_without_a_gpu_and_can_rebuild_for_another
     assert b"kerneltui_last_error" in kernel.with_name(library_name(kernel.read_text(), flags, "90a")).read_bytes()
     build(kernel, flags, "80", tmp_path / "other.so")
     assert b"kerneltui_last_error" in (tmp_path / "other.so").read_bytes()
+
+
+async def test_exports_carry_the_headers_that_their_kernel_includes(new_search, tmp_path, monkeypatch):
+    monkeypatch.setitem(library(), "kt/v0/mark.cuh", 'extern "C" void carried_mark() {}\n')
+    search = await new_search()
+    await search.add(
+        candidate=replace(search.candidate, kernel=f"#include <kt/v0/mark.cuh>\n{search.candidate.kernel}")
+    )
+    await export("kernelbench", [search.file], tmp_path / "one.py")
+    assert "void carried_mark" in (tmp_path / "one.py").read_text()
+    await export("module", [search.file], tmp_path, package="fast")
+    kernel, flags = tmp_path / "fast/kernel.cpp", json.loads((tmp_path / "fast/manifest.json").read_text())["flags"]
+    assert find_library(kernel, flags, None).parent == kernel.parent
+    (tmp_path / "fast/include/kt/v0/mark.cuh").write_text('extern "C" void edited_mark() {}\n')
+    assert b"edited_mark" in find_library(kernel, flags, None).read_bytes()
 
 
 async def test_a_session_cannot_write_outside_the_package(new_search, tmp_path):

@@ -43,6 +43,9 @@ class Cuda(NativeLanguage):
         '#include "kernel.cu"\n'
         'extern "C" const char* kerneltui_last_error() {\n'
         "  cudaError_t status = cudaGetLastError();\n"
+        "#ifdef KT_TAKE_REFUSAL\n"
+        "  if (const char* why = KT_TAKE_REFUSAL()) return why;\n"
+        "#endif\n"
         "  return status == cudaSuccess ? nullptr : cudaGetErrorString(status);\n"
         "}\n"
     )

@@ -8,10 +8,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from kerneltui.build import compiler
+from kerneltui.build import compiler, headers
 from kerneltui.build.languages.interface import BUILD_SECONDS, LIBRARY, CompileJob, Language
 from kerneltui.build.result import Build, failed_build
 from kerneltui.records.hardware import Device
+from kerneltui.runtime.library import INCLUDE_FOLDER
 from kerneltui.sandbox.environment import tool_environment
 from kerneltui.sandbox.process import run_tool
 
@@ -45,16 +46,20 @@ class NativeLanguage(Language):
         return ["-shared", *standard, *level, *self.device_flags(device), *defines, *asked]
 
     async def compile(self, job: CompileJob) -> Build:
+        for name, text in headers.headers_of(job.candidate.kernel).items():
+            (job.folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (job.folder / name).write_text(text, encoding="utf-8")
         includes = [f"-I{Path(folder).expanduser().absolute()}" for folder in job.include_dirs]
-        options = [*job.flags, *self.report_flags(job.compiler), *includes]
+        options = [*job.flags, *self.report_flags(job.compiler), f"-I{INCLUDE_FOLDER}", *includes]
         compiling = asyncio.create_task(job.run([str(job.compiler), *options, self.unit_file, "-o", LIBRARY]))
         (status, log), assembly = await asyncio.gather(compiling, self.assembly(job.folder, compiling))
         if status is None:
             return failed_build(job.candidate, f"the compiler ran for over {BUILD_SECONDS:.0f} s", log=log)
         if status:
-            return failed_build(job.candidate, compiler.first_errors(log, job.candidate.kernel), log=log)
-        if reason := await _objection(job.folder):
-            return failed_build(job.candidate, reason, "rejected", log)
+            reason = headers.missing_header(log) or compiler.first_errors(log, job.candidate.kernel)
+            return failed_build(job.candidate, reason, log=log)
+        if objection := await _objection(job.folder):
+            return failed_build(job.candidate, objection, "rejected", log)
         library = (job.folder / LIBRARY).read_bytes()
         return Build(
             job.candidate,
