@@ -10,8 +10,8 @@ from kerneltui import __version__
 from kerneltui.records.errors import KerneltuiError
 
 COMMANDS = (
-    "run", "optimize", "suite", "attach", "resume", "steer", "rejudge", "eval", "list", "show", "problems", "doctor",
-    "new", "profile", "export", "bank",
+    "run", "optimize", "suite", "attach", "resume", "steer", "rejudge", "eval", "list", "show", "plot", "problems",
+    "doctor", "new", "profile", "export", "bank",
 )  # fmt: skip
 
 

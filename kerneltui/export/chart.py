@@ -63,7 +63,7 @@ def size_chart(verdict: Verdict, strongest: Strongest | None) -> SizeChart | Non
     speeds[EAGER] = [shape.timing.speedup for shape in verdict.shapes]
     shown = [1.0, *itertools.chain(*speeds.values())]
     logarithmic = max(shown) > 8
-    ticks, y = _log_axis(min(shown), max(shown)) if logarithmic else _linear_axis(max(shown))
+    ticks, y = log_axis(min(shown), max(shown)) if logarithmic else _linear_axis(max(shown))
     count = len(verdict.shapes)
     places = [round(LEFT + (place + 0.5) * (RIGHT - LEFT) / count, 1) for place in range(count)]
     return SizeChart(
@@ -93,7 +93,7 @@ def chart(session: Session, lineage: list[Branch]) -> SvgChart:
     levels = baselines(session)
     speeds = [*levels.values(), *(branch.speedup or 0 for branches in by_round.values() for branch in branches)]
     logarithmic = max(speeds) > 8
-    ticks, y = _log_axis(min(speeds), max(speeds)) if logarithmic else _linear_axis(max(speeds))
+    ticks, y = log_axis(min(speeds), max(speeds)) if logarithmic else _linear_axis(max(speeds))
     count = max(len(session.rounds), max(by_round, default=0) + 1)
     column = (RIGHT - LEFT) / count
 
@@ -122,18 +122,22 @@ def chart(session: Session, lineage: list[Branch]) -> SvgChart:
     )
 
 
-def _height(share: float) -> float:
+def height_of(share: float) -> float:
     return round(BOTTOM - share * (BOTTOM - TOP), 1)
+
+
+def share_of(height: float) -> float:
+    return (BOTTOM - height) / (BOTTOM - TOP)
 
 
 def _linear_axis(most: float) -> tuple[list[float], Callable[[float], float]]:
     top = most * 1.12
     step = next(step for step in (0.25, 0.5, 1.0, 2.0) if top / step <= 6)
-    return [step * n for n in range(int(top / step) + 1)], lambda value: _height(value / top)
+    return [step * n for n in range(int(top / step) + 1)], lambda value: height_of(value / top)
 
 
-def _log_axis(least: float, most: float) -> tuple[list[float], Callable[[float], float]]:
+def log_axis(least: float, most: float) -> tuple[list[float], Callable[[float], float]]:
     low, high = math.log10(least / 1.4), math.log10(most * 1.4)
     marks = itertools.product(range(math.floor(low), math.ceil(high)), (1, 2, 5) if high - low < 3.5 else (1,))
     ticks = [tick for power, mark in marks if low <= math.log10(tick := mark * 10.0**power) <= high]
-    return ticks, lambda value: _height((math.log10(value) - low) / (high - low))
+    return ticks, lambda value: height_of((math.log10(value) - low) / (high - low))

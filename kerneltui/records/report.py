@@ -76,6 +76,7 @@ def verdict_json(candidate: str, verdict: Verdict | None, strongest: Strongest |
         "kernelbench_1e2": verdict and verdict.kernelbench_1e2,
         "warnings": verdict and list(verdict.warnings),
         "outdated": verdict and verdict.outdated,
+        "disturbed": timing and (timing.disturbed or None),
         "keeps_weights": verdict and verdict.keeps_weights,
         "inputs": timing and (timing.inputs or None),
         "other_timing": other and _timing_json(other),

@@ -1,8 +1,10 @@
 """`suite` and `optimize` from the command line, on doubles for the judge, the profile and the end-to-end check."""
 
 import json
+import re
 import shutil
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 from click.testing import CliRunner
@@ -12,7 +14,7 @@ from kerneltui.cli import cli
 from kerneltui.records.end_to_end import BlockOutcome, EndToEnd
 from kerneltui.records.errors import InputError
 from kerneltui.workload.blocks import Profile
-from tests.search.kit import PROBLEM, Doubles
+from tests.search.kit import PROBLEM, Doubles, code, ideas
 from tests.suite.kit import Devices, block, write_problems
 
 SMALL = ["--name", "s", "--target", "cpu", "--rounds", "1", "--ideas", "1", "--branches", "1"]
@@ -84,10 +86,35 @@ def test_a_folder_is_scored_and_its_refused_problems_are_misses(monkeypatch):
     geomean = (speedups[0] * speedups[1]) ** 0.5
     assert suite["score"] == {"problems": 4, "correct": 2, "fast_1": 0.5, "geomean": pytest.approx(geomean)}
     assert suite["score_strongest"]["geomean"] == pytest.approx(0.8 * geomean)
+    assert [suite["fast_p"][p] for p in ("0", "1", "1.5", "2")] == [0.5, 0.5, 0.25, 0]
+    assert (
+        suite["fast_p_strongest"]["1.5"] == 0 and suite["fast_p_strongest"]["1"] == suite["score_strongest"]["fast_1"]
+    )
+    spent = [member["usage"]["output_tokens"] for member in suite["members"]]
+    assert sum(spent) == suite["usage"]["output_tokens"] and [bool(tokens) for tokens in spent] == [1, 0, 0, 1]
+    assert re.search(r"against eager +50% +50% +50% +50% +25% +0%", kerneltui("show", "s"))
     assert "suite: 4 problems" in kerneltui("list")
     assert "Did you mean 10_b" in kerneltui("steer", "s", "skip", "10b", status=2)
     assert "s is a suite" in kerneltui("steer", "s", "prune", "b1", status=2)
     assert "a suite named s exists" in kerneltui("run", "softmax", "--name", "s", status=2)
+
+
+def test_a_suite_is_plotted_beside_its_control(author):
+    problems = write_problems("ab")
+    for name, speed, flags in (("s", 3, ["--fresh"]), ("c", 2, ["--strategy", "best-of-n"])):
+        author.write = lambda prompt, speed=speed: code(f"speed: {speed}")
+        author.ideas = lambda prompt: ideas("one design")
+        kerneltui("suite", *problems, *SMALL, "--name", name, *flags, "--branches", "2", "--rounds", "1")
+    plotted = json.loads(kerneltui("plot", "s", "c", "--json", "--out", "p.svg"))
+    assert [(one["strategy"], one["speedup"]) for one in plotted["curves"]] == [
+        ("search", pytest.approx(2.4)),
+        ("best-of-n", pytest.approx(1.6)),
+    ]
+    assert plotted["against"] == "strongest" and plotted["equal_tokens"][0]["ratio"] == pytest.approx(1.5)
+    assert len(ElementTree.parse("p.svg").findall(".//{*}polyline")) == 4
+    assert "s.a is 1.50× as fast as c.a" in kerneltui("plot", "s.a", "c.a", "--against", "eager")
+    assert "--force" in kerneltui("plot", "s", "--out", "p.svg", status=2)
+    assert ".svg" in kerneltui("plot", "s", "--out", "p.png", status=2)
 
 
 def test_a_suite_that_cannot_be_made_leaves_nothing(profiles):

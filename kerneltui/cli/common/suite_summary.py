@@ -5,11 +5,14 @@ from pathlib import Path
 
 import msgspec
 
-from kerneltui.cli.common.summary import spending, usage_json
-from kerneltui.cli.common.text import line, shell_name, table_lines
+from kerneltui.cli.common.summary import best_is_disturbed, spending, usage_json
+from kerneltui.cli.common.text import line, plot_lines, shell_name, table_lines
+from kerneltui.policy import curves
 from kerneltui.policy import suite as policy
+from kerneltui.policy.budget import usage_with_lost
 from kerneltui.policy.workbench import against_yours, gain_over_yours
 from kerneltui.records.end_to_end import EndToEnd
+from kerneltui.records.models import Usage
 from kerneltui.records.suite import Suite
 from kerneltui.text import plural
 
@@ -30,10 +33,22 @@ def suite_json(name: str, suite: Suite) -> dict[str, object]:
         "usage": usage_json(policy.suite_usage(suite)),
         "score": msgspec.to_builtins(policy.score(suite)),
         "score_strongest": msgspec.to_builtins(policy.score(suite, strongest=True)),
+        "fast_p": fast_p_json(suite, strongest=False),
+        "fast_p_strongest": fast_p_json(suite, strongest=True),
         "projected_speedup": policy.projected_speedup(suite),
         "end_to_end": _check_json(suite, suite.end_to_end) if suite.end_to_end else None,
         "members": [_member_json(suite, key) for key in suite.members],
     }
+
+
+def fast_p_json(suite: Suite, strongest: bool) -> dict[str, float] | None:
+    speedups = curves.speedups(suite, strongest)
+    return {f"{p:g}": curves.fast_p(speedups, p) for p in curves.FAST_P} if speedups else None
+
+
+def _usage(suite: Suite, name: str) -> Usage:
+    """A member whose session is gone has spent what the suite recorded."""
+    return usage_with_lost(suite.sessions[name]) if name in suite.sessions else suite.spent.get(name, Usage())
 
 
 def _check_json(suite: Suite, check: EndToEnd) -> dict[str, object]:
@@ -58,6 +73,8 @@ def _member_json(suite: Suite, name: str) -> dict[str, object]:
         "seed": session and session.seed,
         "speedup_seed": gain_over_yours(session),
         "strongest_final": bool(session and session.all_rivals_timed),
+        "disturbed": bool(session and best_is_disturbed(session)),
+        "usage": usage_json(_usage(suite, name)),
     }
 
 
@@ -79,6 +96,7 @@ def list_row(name: str, suite: Suite) -> list[object]:
         figures = [f"{check.speedup_strongest:.0%} of {check.strongest}", _percent(check.speedup)]
     else:
         figures = ["-", _percent(check.speedup if check else None)]
+    figures[1] += " (disturbed)" * (not suite.workload and any(map(best_is_disturbed, suite.sessions.values())))
     return [name, f"suite: {subject(suite)}", device_name(suite), suite.state, rounds, *figures]
 
 
@@ -94,15 +112,11 @@ def overview(path: Path, suite: Suite) -> Iterator[str]:
     yield line(state + (f"; {spending(usage)}" if (usage := policy.suite_usage(suite)).tokens else ""))
     yield ""
     header = ["block", "share"] if suite.workload else ["problem"]
-    header += [
-        "state",
-        "rounds",
-        "of the strongest",
-        "of eager",
-        *["over yours"] * (seeded := _seeded(suite)),
-        "session",
-    ]
+    header += ["state", "rounds", "tokens", "of the strongest", "of eager"]
+    header += [*["over yours"] * (seeded := _seeded(suite)), "session"]
     yield from table_lines(header, [_row(suite, key, seeded) for key in suite.members])
+    if not suite.workload and policy.score(suite).correct:
+        yield from _fast_p(suite)
     if advice := _next_step(shell_name(path), suite):
         yield f"\n{line(advice)}"
 
@@ -127,7 +141,8 @@ def _gain(name: str, suite: Suite) -> Iterator[str]:
 
 
 def _scores(suite: Suite) -> Iterator[str]:
-    yield f"{(eager := policy.score(suite)).correct} of {eager.problems} correct"
+    eager = policy.score(suite)
+    yield f"{eager.correct} of {eager.problems} correct ({eager.correct / eager.problems:.0%})"
     final = all(session.all_rivals_timed for session in suite.sessions.values() if session.best)
     rival = "the strongest PyTorch" + " so far" * (not final)
     for against, score in ((rival, policy.score(suite, strongest=True)), ("eager", eager)) if eager.correct else ():
@@ -135,6 +150,16 @@ def _scores(suite: Suite) -> Iterator[str]:
             yield f"against {against}: {score.fast_1:.0%} are faster, geometric mean {score.geomean:.2f}×"
         else:
             yield "against the strongest PyTorch: not measured yet"
+
+
+def _fast_p(suite: Suite) -> Iterator[str]:
+    from kerneltui.export.plot import fast_p_plot
+
+    both = {"the strongest": curves.speedups(suite, True), "eager": curves.speedups(suite, False)}
+    known = {f"against {name}": speedups for name, speedups in both.items() if speedups}
+    rows = [[name, *(_percent(curves.fast_p(all_, p)) for p in curves.FAST_P)] for name, all_ in known.items()]
+    yield from ("", *plot_lines(fast_p_plot(known), rows_a_tick=2), "")
+    yield from table_lines(["fast_p, at p =", *(f"{p:g}" for p in curves.FAST_P)], rows)
 
 
 def _seeded(suite: Suite) -> bool:
@@ -146,12 +171,15 @@ def _row(suite: Suite, name: str, seeded: bool) -> list[object]:
     outcomes = suite.end_to_end.blocks if suite.end_to_end else ()
     left_out = next((one.left_out for one in outcomes if one.session == member.session), "")
     note = policy.refusal_of(suite, name) or (left_out and f"left out: {left_out}")
+    note = note or "no correct kernel" * bool(session and session.state == "done" and not session.best)
     return [
         name,
         *([_percent(member.share)] if suite.workload else []),
         policy.member_state(suite, name) + ", favoured" * (name in suite.favoured),
         session.finished_rounds if session else "-",
-        *(_percent(policy.best_speedup(suite, name, strongest)) for strongest in (True, False)),
+        f"{tokens:,}" if (tokens := _usage(suite, name).tokens) else "-",
+        _percent(policy.best_speedup(suite, name, strongest=True)),
+        _percent(policy.best_speedup(suite, name)) + " (disturbed)" * bool(session and best_is_disturbed(session)),
         *[against_yours(session) or "-"] * seeded,
         line(": ".join(filter(None, [member.session, note])), 200),
     ]

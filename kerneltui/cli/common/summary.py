@@ -22,6 +22,11 @@ def spending(usage: Usage) -> str:
     return f"{'about ' if usage.estimated else ''}{usage.tokens:,} tokens{cost}"
 
 
+def best_is_disturbed(session: Session) -> bool:
+    verdict = session.branches[session.best].verdict if session.best else None
+    return bool(verdict and verdict.timing and verdict.timing.disturbed)
+
+
 def summary_json(name: str, session: Session) -> dict[str, object]:
     usage, baseline = usage_with_lost(session), session.baseline
     return {
@@ -38,6 +43,7 @@ def summary_json(name: str, session: Session) -> dict[str, object]:
         "best": session.best,
         "best_speedup": session.branches[session.best].speedup if session.best else None,
         "best_outdated": session.branches[session.best].outdated if session.best else None,
+        "best_disturbed": best_is_disturbed(session) if session.best else None,
         "strategy": session.config.strategy,
         "seed": session.seed,
         "best_speedup_seed": gain_over_yours(session),

@@ -1,8 +1,10 @@
 """Plain text for the terminal."""
 
 import shlex
+import shutil
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
@@ -12,6 +14,9 @@ from kerneltui.records.report import faster_timing, inputs_of, memory_words
 from kerneltui.records.session import Branch, Session
 from kerneltui.records.strongest import Strongest, speed_words, strongest_words
 from kerneltui.records.verdict import Timing
+
+if TYPE_CHECKING:
+    from kerneltui.export.plot import Plot
 
 
 def line(text: str, size: int = 10_000) -> str:
@@ -38,6 +43,12 @@ def table_lines(header: Sequence[str], rows: Sequence[Sequence[object]]) -> list
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
     click.echo("\n".join(table_lines(header, rows)))
+
+
+def plot_lines(plot: "Plot", rows_a_tick: int = 3) -> list[str]:
+    from kerneltui.export.plot import as_text
+
+    return as_text(plot, min(120, shutil.get_terminal_size().columns), rows_a_tick)
 
 
 def result(branch: Branch, strongest: Strongest | None, size: int = 160) -> str:
