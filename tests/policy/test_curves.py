@@ -1,8 +1,6 @@
 import random
 from xml.etree import ElementTree
 
-import pytest
-
 from kerneltui.export.plot import as_svg, as_text, fast_p_plot, tokens_plot
 from kerneltui.policy.curves import Curve, Step, at_equal_tokens, mean_curve, session_curve
 from kerneltui.records import events as ev
