@@ -17,7 +17,7 @@ from kerneltui.build.candidate import save_candidate
 from kerneltui.build.directives import bake, parse_directives
 from kerneltui.hardware.targets import TARGETS
 from kerneltui.policy.history import best_of
-from kerneltui.records.candidate import Candidate
+from kerneltui.records.candidate import Candidate, is_triton
 from kerneltui.records.errors import InputError
 from kerneltui.records.problem import Problem
 from kerneltui.records.session import Branch, Session
@@ -73,14 +73,18 @@ async def add_to_bank(
     target, folder = session.config.target, _folder(session.problem, root)
     bank = read_folders([folder] if root else folders_of(session.problem), target)
     task = task_of(session.problem, session.config)
-    known = {source_digest(entry.candidate): name for name, entry in bank.entries.items() if entry.facts.task == task}
+    known = {
+        source_digest(entry.candidate): name
+        for name, entry in bank.entries.items()
+        if _as(task, entry.candidate) == entry.facts.task
+    }
     names: dict[str, str] = {}  # by idea
     added = []
     for branch in chosen:
         assert branch.source
         stored = await file.candidate(branch.source)
         candidate = Candidate(stored.model, _labelled(bake(stored.kernel, stored.tune), session))
-        if not candidate.kernel:  # a KernelBench-style file is no bank entry
+        if not (candidate.kernel or candidate.in_triton):  # a load_inline file is no bank entry
             continue
         if (digest := source_digest(candidate)) not in known:
             above = [names[b.idea] for b in session.lineage(branch.id) if b.idea in names and b.idea != branch.idea]
@@ -89,6 +93,11 @@ async def add_to_bank(
             _write(added[-1], session, candidate, _facts(session, task, branch, above[-1] if above else None))
         names[branch.idea] = known[digest]
     return added
+
+
+def _as(task: KernelTask, candidate: Candidate) -> KernelTask:
+    """A line may change its language on the way."""
+    return msgspec.structs.replace(task, triton=candidate.in_triton)
 
 
 def _folder(problem: Problem, root: Path | None) -> Path:
@@ -149,7 +158,7 @@ def _toml(value: object) -> str:
 def _labelled(kernel: str, session: Session) -> str:
     """The kernel with an `// arch:` line, if it needs one and has none."""
     on_card = TARGETS[session.config.target].uses_card
-    if not on_card or not session.baseline or not kernel or parse_directives(kernel).arch:
+    if not on_card or not session.baseline or not kernel or is_triton(kernel) or parse_directives(kernel).arch:
         return kernel
     code = re.sub(r"//.*", "", kernel)
     if "__CUDA_ARCH__" in code:  # it chooses by itself

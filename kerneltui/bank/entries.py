@@ -39,10 +39,11 @@ class EntryFacts(Record):
     ranges: dict[str, tuple[int, int]] = {}  # these three say what it was found for
     backward: bool = False
     frozen: bool = False
+    triton: bool = False  # as its source says
 
     @property
     def task(self) -> KernelTask:
-        return KernelTask(self.ranges, self.backward, self.frozen)
+        return KernelTask(self.ranges, self.backward, self.frozen, self.triton)
 
 
 class BankKernel(Record):
@@ -125,7 +126,8 @@ def read_folders(folders: list[Path], target: TargetName) -> ProblemBank:
         name = facts_path.parent.name
         try:
             facts = msgspec.convert(tomllib.loads(read_source(facts_path)), EntryFacts)
-            entries[name] = BankKernel(name, facts, load_candidate(facts_path.parent, target))
+            candidate = load_candidate(facts_path.parent, target)
+            entries[name] = BankKernel(name, msgspec.structs.replace(facts, triton=candidate.in_triton), candidate)
         except (OSError, ValueError, RecursionError, msgspec.ValidationError, InputError) as error:
             skipped.append(f"{name}: {error}")
     return ProblemBank(entries, tuple(skipped))
@@ -166,7 +168,7 @@ def similar_entries(
     def example(name: str, folders: list[Path], passes: tuple[bool, ...]) -> list[tuple[str, BankKernel]]:
         bank = read_folders(folders, device.target).usable_on(device)
         for backward in passes:
-            for entry in bank.offered_for(KernelTask(asked.ranges, backward, asked.frozen)).favourites(1):
+            for entry in bank.offered_for(msgspec.structs.replace(asked, backward=backward)).favourites(1):
                 words = [entry.facts.task.words, "forward only" * (asked.backward and not backward)]
                 return [(f"{name} ({said})" if (said := ", ".join(filter(None, words))) else name, entry)]
         return []

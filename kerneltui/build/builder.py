@@ -2,8 +2,10 @@
 
 import ast
 import asyncio
+import functools
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 import msgspec
 
@@ -11,7 +13,8 @@ from kerneltui import __version__, paths
 from kerneltui.build.cache import BuildCache
 from kerneltui.build.directives import misfit, parse_directives
 from kerneltui.build.headers import headers_of
-from kerneltui.build.languages import language_for
+from kerneltui.build.languages import TRITON, language_for, triton
+from kerneltui.build.languages.choice import obstacle
 from kerneltui.build.languages.interface import CompileJob
 from kerneltui.build.prototypes import parse_prototypes
 from kerneltui.build.result import Build, failed_build
@@ -30,40 +33,49 @@ def can_build(target: TargetName) -> bool:
 
 
 class Builder:
-    """Builds for one device, which need not be in this machine. Raises KerneltuiError when there is no compiler."""
+    """Builds for one device, which need not be in this machine."""
 
     def __init__(self, device: Device, include_dirs: Sequence[str] = (), cached: bool = True) -> None:
         self._shares_cores = TARGETS[device.target].shares_host_cores
         self.slots = cpu.cores() if self._shares_cores else max(1, cpu.cores() - 1)  # one core drives the GPU
         self._device, self._include_dirs = device, include_dirs
         self._language = language_for(device.target)
-        self._compiler = self._language.find_compiler()
         self._access = system_access() | named_access(include_dirs)
         self._free = asyncio.Semaphore(self.slots)
         # Headers in the user's folders can change unseen.
         self._cache = BuildCache(paths.cache_dir() / "compiled") if cached and not include_dirs else None
-        self._identity = repr(
-            (__version__, self._compiler, self._compiler.stat().st_mtime, device.name, device.features)
-        )
+
+    @functools.cached_property
+    def _compiler(self) -> Path:
+        """Looked for at the first build that needs it, which one in Triton does not."""
+        return self._language.find_compiler()
+
+    @functools.cached_property
+    def _identity(self) -> str:
+        device = self._device
+        return repr((__version__, self._compiler, self._compiler.stat().st_mtime, device.name, device.features))
 
     async def build(self, candidate: Candidate) -> Build:
-        """A fault of the candidate comes back inside the build. One of this machine, such as a full disk, raises."""
+        """A fault of the candidate comes back inside the build. One of this machine, such as no compiler, raises."""
         if max(len(candidate.kernel), len(candidate.model)) > MAX_SOURCE_BYTES:
             return failed_build(candidate, "the source is over 1 MB", "rejected")
         try:
             model = ast.dump(parse_python(candidate.model))  # without its comments and layout
             directives = parse_directives(candidate.kernel)
-            prototypes = parse_prototypes(candidate.kernel)
+            prototypes = {} if candidate.in_triton else parse_prototypes(candidate.kernel)
         except SyntaxError as error:
-            line = (error.text or "").strip()[:200]
-            return failed_build(candidate, f"model.py:{error.lineno or 1}: {error.msg}\n    {line}")
+            return failed_build(candidate, _syntax_fault("model.py", error))
         except InputError as error:
             return failed_build(candidate, str(error))
+        if candidate.in_triton and not TRITON.runs_on(self._device.target):
+            return failed_build(candidate, obstacle(TRITON, self._device.target))
         if not candidate.kernel:  # it builds itself when it is imported
             return Build(candidate, fingerprint=_digest(model))
         if reason := misfit(candidate.kernel, self._device):
             return failed_build(candidate, reason)
         macros = directives.macros(candidate.tune)
+        if candidate.in_triton:
+            return _read_triton(candidate, model, macros)
         flags = self._language.flags(self._device, macros, directives.flags)
         key = _digest(self._identity, candidate.kernel, *flags, *headers_of(candidate.kernel).values())
         build = self._cache.get(key) if self._cache else None
@@ -93,6 +105,23 @@ class Builder:
                     access=self._access,
                 )
                 return await language.compile(job)
+
+
+def _read_triton(candidate: Candidate, model: str, macros: Mapping[str, str]) -> Build:
+    """Its kernels are compiled as they are launched. So repeats are known by the source, less comments and layout."""
+    try:
+        tree = parse_python(candidate.kernel)
+    except SyntaxError as error:
+        return failed_build(candidate, _syntax_fault(TRITON.kernel_file, error))
+    if reason := triton.objection(tree, macros):
+        return failed_build(candidate, reason)
+    kernel = ast.dump(tree)
+    read = {name: value for name, value in macros.items() if name in kernel or name in model}
+    return Build(candidate, fingerprint=_digest(kernel, model, repr(read)))
+
+
+def _syntax_fault(file: str, error: SyntaxError) -> str:
+    return f"{file}:{error.lineno or 1}: {error.msg}\n    {(error.text or '').strip()[:200]}"
 
 
 def _digest(*parts: str) -> str:

@@ -1,15 +1,17 @@
-"""The `// tune:`, `// flags:` and `// arch:` lines of a kernel."""
+"""The `// tune:`, `// flags:` and `// arch:` lines of a kernel. In Triton they are `# tune:` and `# arch:`."""
 
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from kerneltui.records.candidate import is_triton
 from kerneltui.records.errors import InputError
 from kerneltui.records.hardware import Device
 
 MAX_LINE = 2_000  # characters
 MAX_LINES = 200
-_LINE = re.compile(r"^[ \t]*//[ \t]*(tune|flags|arch):(.*)", re.M)
+_LINE = re.compile(r"^[ \t]*(?P<mark>//)[ \t]*(?P<kind>tune|flags|arch):(?P<text>.*)", re.M)
+_PYTHON_LINE = re.compile(r"^[ \t]*(?P<mark>#)[ \t]*(?P<kind>tune|arch):(?P<text>.*)", re.M)
 _TUNE = re.compile(r"([A-Za-z_]\w*)\s*=\s*([\w.+-]+(?:\s*,\s*[\w.+-]+)*),?")
 _ARCH = re.compile(r"sm_(\d{2,4})([af]?)")
 _FLAG = re.compile(
@@ -38,9 +40,13 @@ class Directives:
         return {name: chosen[name] if chosen.get(name) in values else values[0] for name, values in self.tune.items()}
 
 
+def _lines(kernel: str) -> re.Pattern[str]:
+    return _PYTHON_LINE if is_triton(kernel) else _LINE
+
+
 def _text(line: re.Match[str]) -> str:
     """What follows the colon, less a comment."""
-    return line[2].partition("//")[0].strip()
+    return line["text"].partition(line["mark"])[0].strip()
 
 
 def parse_directives(kernel: str) -> Directives:
@@ -48,21 +54,21 @@ def parse_directives(kernel: str) -> Directives:
     tune: dict[str, tuple[str, ...]] = {}
     flags: list[str] = []
     arch = None
-    for count, line in enumerate(_LINE.finditer(kernel), 1):
-        kind, text = line[1], _text(line)
+    for count, line in enumerate(_lines(kernel).finditer(kernel), 1):
+        mark, kind, text = line["mark"], line["kind"], _text(line)
         shown = text if len(text) <= 200 else f"{' '.join(text[:200].split())} ..."
-        where = f"line {kernel.count(chr(10), 0, line.start()) + 1}, `// {kind}: {shown}`"
+        where = f"line {kernel.count(chr(10), 0, line.start()) + 1}, `{mark} {kind}: {shown}`"
         if len(text) > MAX_LINE:
             raise DirectiveError(f"{where}: it has {len(text):,} characters, and the limit is {MAX_LINE:,}")
         if count > MAX_LINES:
             raise DirectiveError(f"{where}: a kernel may have {MAX_LINES} such lines at most")
         if kind == "tune":
             if not (found := _TUNE.fullmatch(text)):
-                raise DirectiveError(f"{where}: write one macro a line, such as `// tune: BLOCK = 256, 512`")
+                raise DirectiveError(f"{where}: write one macro a line, such as `{mark} tune: BLOCK = 256, 512`")
             tune[found[1]] = tuple(dict.fromkeys(value.strip() for value in found[2].split(",")))
         elif kind == "arch":
             if not _ARCH.fullmatch(text):
-                raise DirectiveError(f"{where}: name one architecture, such as `// arch: sm_90a`")
+                raise DirectiveError(f"{where}: name one architecture, such as `{mark} arch: sm_90a`")
             arch = text
         else:
             words = re.sub(r"(-Xptxas|-maxrregcount)\s+", r"\1=", text).split()
@@ -79,18 +85,18 @@ def bake(kernel: str, chosen: Mapping[str, str]) -> str:
     """The source with the chosen values first on their `// tune:` lines."""
 
     def reorder(line: re.Match[str]) -> str:
-        found = _TUNE.fullmatch(text) if line[1] == "tune" and len(text := _text(line)) <= MAX_LINE else None
+        found = _TUNE.fullmatch(text) if line["kind"] == "tune" and len(text := _text(line)) <= MAX_LINE else None
         if not found or found[1] not in chosen:
             return line[0]
         values = dict.fromkeys([chosen[found[1]], *(value.strip() for value in found[2].split(","))])
         return line[0].replace(text, f"{found[1]} = {', '.join(values)}", 1)
 
-    return _LINE.sub(reorder, kernel)
+    return _lines(kernel).sub(reorder, kernel)
 
 
 def misfit(kernel: str, device: Device) -> str | None:
     """Why the kernel cannot run on the device. `sm_90` means that or later, `sm_90a` exactly that."""
-    needs = next((_text(line) for line in _LINE.finditer(kernel) if line[1] == "arch"), "")
+    needs = next((_text(line) for line in _lines(kernel).finditer(kernel) if line["kind"] == "arch"), "")
     needed, present = _ARCH.fullmatch(needs), _ARCH.fullmatch(device.arch)
     if not needed or not present:
         return None

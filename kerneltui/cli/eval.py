@@ -26,10 +26,10 @@ def command(
     """Build, check and time candidates against PyTorch."""
     import asyncio
 
-    from kerneltui.build.candidate import load_candidate
+    from kerneltui.build.candidate import all_in_triton, load_candidate
+    from kerneltui.build.languages.choice import choose_target_for
     from kerneltui.cli.common.eval_judge import EvalJudge
     from kerneltui.cli.common.eval_watch import keep_judging, saves_of, until_interrupted
-    from kerneltui.hardware.targets import choose_target
     from kerneltui.problem.source import load_problem
     from kerneltui.records.config import DEMANDS, SearchConfig
     from kerneltui.records.errors import InputError
@@ -39,7 +39,8 @@ def command(
     settings = load_settings()
     chosen = settings.search | {name: value for name, value in flags.items() if value is not None}
     saves = saves_of(problem, candidates) if watch else None  # before anything is read, so that no save is missed
-    target, why = choose_target(chosen.get("target", "auto"))
+    in_triton = all_in_triton([Path(name) for name in candidates])
+    target, why = choose_target_for("triton" if in_triton else None, chosen.get("target", "auto"))
     rules = {name: chosen[name] for name in (*DEMANDS, "timeout") if name in chosen}
     try:
         config = SearchConfig(target, **rules)

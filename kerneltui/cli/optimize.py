@@ -7,7 +7,7 @@ import click
 from kerneltui.cli.common import options
 from kerneltui.cli.common.new_suite import create_and_start, suite_options
 from kerneltui.records.errors import InputError
-from kerneltui.records.hardware import TargetName
+from kerneltui.records.hardware import LanguageName, TargetName
 
 
 @click.command("optimize")
@@ -32,8 +32,8 @@ def command(workload: str, blocks: tuple[str, ...], **flags: Any) -> None:
     if flags["ray"]:
         raise InputError(NOT_ON_RAY)
 
-    def check(target: TargetName) -> None:
-        warn_or_fail(target)
+    def check(target: TargetName, language: LanguageName | None) -> None:
+        warn_or_fail(target, language)
         click.echo(f"profiling {workload} on the {target} target…", err=True)
 
     create_and_start(lambda new: create_from_workload(workload, new, blocks, flags["gpus"], check), flags)

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 @click.argument("problem", required=False, shell_complete=options.complete_problem)
 @click.option("--name", default="", metavar="NAME", help="Of the session. [default: the problem's]")
 @options.problem_options
+@options.language_option
 @options.model_options
 @click.option("--seed", "seeds", multiple=True, type=Path, metavar="CANDIDATE", help="Start from your own kernel.")
 @click.option("--from", "origin", metavar="NAME[:ID]", help="Take a session's problem, and its best or that branch.")

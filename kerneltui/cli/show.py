@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from kerneltui.build.languages import language_for
+from kerneltui.build.languages import language_of
 from kerneltui.cli.common.options import complete_session
 from kerneltui.cli.common.text import about_strongest, limit, line, printable, result
 from kerneltui.records.errors import InputError
@@ -109,7 +109,7 @@ async def _one_branch(path: Path, session: Session, key: str, as_json: bool) -> 
         async with await SessionFile.open(path, writable=False) as file:
             candidate = await file.candidate(branch.source)
         if candidate.kernel:
-            files[language_for(session.config.target).kernel_file] = bake(candidate.kernel, candidate.tune)
+            files[language_of(candidate, session.config.target).kernel_file] = bake(candidate.kernel, candidate.tune)
         files["model.py"] = candidate.model
     if as_json:
         about = {"title": idea.title, "rationale": idea.rationale, "diagnosis": diagnosis, "files": files}

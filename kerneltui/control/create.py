@@ -14,10 +14,10 @@ from kerneltui import __version__
 from kerneltui.bank.entries import ProblemBank, read_bank
 from kerneltui.bank.pruned import list_pruned
 from kerneltui.bank.task import task_of
-from kerneltui.build.candidate import load_candidate
+from kerneltui.build.candidate import all_in_triton, load_candidate
+from kerneltui.build.languages.choice import choose_target_for
 from kerneltui.control.commands import hint_refusal
 from kerneltui.control.models import Price, check_models, require_prices, with_price
-from kerneltui.hardware.targets import choose_target
 from kerneltui.llm.keys import scrub
 from kerneltui.policy.pending import Stage
 from kerneltui.problem.ranges import MAX_RANGES, read_ranges
@@ -27,13 +27,15 @@ from kerneltui.records.base import Record
 from kerneltui.records.candidate import Candidate
 from kerneltui.records.config import SearchConfig
 from kerneltui.records.errors import InputError
-from kerneltui.records.hardware import TargetName
+from kerneltui.records.hardware import LanguageName, TargetName
 from kerneltui.records.models import ModelSpec
 from kerneltui.records.problem import Problem
 from kerneltui.settings.file import how_to_set_a_model, load_settings
 from kerneltui.settings.local_state import forget_local_state, keep_local_state, load_local_state, public
 from kerneltui.store import catalog
 from kerneltui.store.file import SessionFile
+
+Check = Callable[[TargetName, LanguageName | None], None]  # of this machine. It raises if no search can run
 
 
 class NewSearch(Record):
@@ -75,7 +77,7 @@ class Settled(Record):
 
 
 async def create_session(
-    new: NewSearch, confirm: Callable[[str, str], bool] | None = None, check: Callable[[TargetName], None] | None = None
+    new: NewSearch, confirm: Callable[[str, str], bool] | None = None, check: Check | None = None
 ) -> Path:
     """Check all that can be checked for free, then write the session. `confirm` is asked about a URL's code."""
     inherited: dict[str, Any] = {}
@@ -94,9 +96,7 @@ async def create_session(
     return path
 
 
-async def settle(
-    new: NewSearch, check: Callable[[TargetName], None] | None, inherited: dict[str, Any] | None = None
-) -> Settled:
+async def settle(new: NewSearch, check: Check | None, inherited: dict[str, Any] | None = None) -> Settled:
     """The target, the models and the settings."""
     settings = load_settings()
     given = {key: value for key, value in new.config.items() if value is not None}
@@ -105,12 +105,13 @@ async def settle(
         choices = settings.search | inherited | given | {"target": inherited["target"]}
     if choices.get("strategy") == "best-of-n" and "plateau" not in given:
         choices["plateau"] = 0  # attempts that gained nothing say nothing of the next, independent one
-    asked = choices.pop("target", "auto")
-    elsewhere = asked != "auto" and (new.remote or new.stage == "write")
-    target, why = (asked, "") if elsewhere else await asyncio.to_thread(choose_target, asked)
+    if new.seeds and "language" not in given:  # they stay in their own
+        choices["language"] = "triton" if all_in_triton(new.seeds) else None
+    asked, language = choices.pop("target", "auto"), choices.get("language")
+    target, why = await asyncio.to_thread(choose_target_for, language, asked, new.remote or new.stage == "write")
     why = f"as in {new.origin.stem}" if new.origin else why
     if check and not new.remote and new.stage != "write":
-        check(target)
+        check(target, language)
     models = with_price(settings.resolve(settings.model if new.models is None else new.models, new.base_url), new.price)
     try:
         config = SearchConfig(target, models=tuple(map(public, models))).changed(choices)
@@ -173,6 +174,7 @@ async def _take_from(new: NewSearch) -> tuple[Problem, str, dict[str, Any], list
     config = session.config
     chosen = {"precision": config.precision != "auto", "max_error": config.max_error, "frozen": config.frozen}
     inherited = {key: getattr(config, key) for key in ("target", "backward", *filter(chosen.get, chosen))}
+    inherited["language"] = ("triton" if seeds[0].in_triton else None) if seeds else config.language
     return with_ranges(session.problem, new.ranges), load_local_state(session.id).data_dir, inherited, seeds
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from kerneltui.build.builder import Builder, can_build
 from kerneltui.build.headers import headers_of
-from kerneltui.build.languages import LANGUAGES
+from kerneltui.build.languages import COMPILED, LANGUAGES
 from kerneltui.build.languages.cuda import build_arch
 from kerneltui.export.package import MANIFEST_FILE, manifest, notes_on, runtime_files, source_files
 from kerneltui.export.rendering import render
@@ -32,7 +32,8 @@ PATCH_FILE = "patch.json"
 _LEFT_BY_PIP = (".build", "*.egg-info")
 _GENERATED = (
     *("runtime", "include/kt", "kernel-*.so", "reference/shape_*.py", "*__pycache__", *_LEFT_BY_PIP),
-    *(name for language in LANGUAGES for name in (language.kernel_file, language.unit_file)),
+    *(language.kernel_file for language in LANGUAGES),
+    *(language.unit_file for language in COMPILED),
 )
 _NEEDED_BY_TORCH = ("torch", "triton", "numpy", "kerneltui")
 

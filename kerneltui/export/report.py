@@ -12,7 +12,7 @@ from pygments.lexers import get_lexer_by_name
 
 from kerneltui.build.candidate import MODEL_FILE
 from kerneltui.build.directives import bake
-from kerneltui.build.languages import LANGUAGES, language_for
+from kerneltui.build.languages import LANGUAGES, language_of
 from kerneltui.export import chart
 from kerneltui.export.ledger import ledger
 from kerneltui.export.package import slower_sizes
@@ -21,7 +21,7 @@ from kerneltui.export.request import ExportFiles, ExportRequest, choose_branch, 
 from kerneltui.records.session import Branch, Session
 from kerneltui.store.file import SessionFile
 
-_LEXERS = {language.kernel_file: language.name for language in LANGUAGES}
+_LEXERS = {language.kernel_file: language.lexer for language in LANGUAGES}
 _DIFF_CLASSES = {"+": "added", "-": "removed", "@": "hunk"}
 
 
@@ -68,7 +68,7 @@ async def _texts(file: SessionFile, session: Session, branch: Branch) -> dict[st
         return {}
     candidate = await file.candidate(branch.source)
     texts = {
-        language_for(session.config.target).kernel_file: bake(candidate.kernel, candidate.tune),
+        language_of(candidate, session.config.target).kernel_file: bake(candidate.kernel, candidate.tune),
         MODEL_FILE: candidate.model,
     }
     return {name: text for name, text in texts.items() if text}

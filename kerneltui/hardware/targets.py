@@ -55,15 +55,15 @@ def choose_target(asked: AskedTarget) -> tuple[TargetName, str]:
     return "cpu", lacking
 
 
-def cuda_lacks() -> str:
-    """What keeps the cuda target from running here, if anything does."""
+def cuda_lacks(nvcc: bool = True) -> str:
+    """What keeps the cuda target from running here, if anything does. Triton needs no nvcc."""
     if not nvml.cards():
         return NO_SLICE if nvml.without_slices() else "no NVIDIA GPU is visible"
     if under_wsl():
         return NO_IPC
     if not torch_cuda_version():
         return "the installed torch is built without CUDA"
-    return "" if find_nvcc() else "nvcc was not found"
+    return "" if not nvcc or find_nvcc() else "nvcc was not found"
 
 
 def under_wsl() -> bool:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import msgspec
 
+from kerneltui import paths
 from kerneltui.hardware.targets import TARGETS
 from kerneltui.judge.interface import JudgeSpec
 from kerneltui.records.base import Record
@@ -37,7 +38,8 @@ def enter_sandbox(spec: JudgeSpec, folder: Path, access: Access) -> None:
 
 def prepare_sandbox_under_tool(folder: Path, access: Access) -> None:
     """Called in the engine. A profiler gets `folder` for a home, so its target is told here of the user's."""
-    (folder / _HANDOVER).write_bytes(msgspec.json.encode(_Handover(access, model_cache_environment())))
+    environment = model_cache_environment() | {"KERNELTUI_CACHE": str(paths.cache_dir())}
+    (folder / _HANDOVER).write_bytes(msgspec.json.encode(_Handover(access, environment)))
 
 
 def enter_sandbox_under_tool(spec: JudgeSpec, folder: Path) -> None:

@@ -20,6 +20,8 @@ from pathlib import Path
 import msgspec
 
 import kerneltui
+from kerneltui import paths
+from kerneltui.build.languages.triton import INTERPRET, interprets
 from kerneltui.hardware import locks
 from kerneltui.hardware.nvml import Card
 from kerneltui.judge import protocol
@@ -43,6 +45,7 @@ def launcher_environment(card: Card | None) -> dict[str, str]:
     }
     if card is None:  # reuse freed memory as the GPU's allocator does, or page faults would be most of a timing
         environment |= {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 32)}
+        environment |= {INTERPRET: "1"} if interprets() else {}
     elif (nvcc := find_nvcc()) and (nvcc.parent.parent / "include/cuda.h").exists():
         environment.setdefault("CUDA_HOME", str(nvcc.parent.parent))
     return environment
@@ -50,7 +53,8 @@ def launcher_environment(card: Card | None) -> dict[str, str]:
 
 def worker_environment(scratch: Path) -> dict[str, str]:
     """What a worker adds after the fork."""
-    return scratch_environment(scratch) | model_cache_environment() | {"KERNELTUI_LOCKS": str(locks.folder())}
+    ours = {"KERNELTUI_LOCKS": str(locks.folder()), "KERNELTUI_CACHE": str(paths.cache_dir())}
+    return scratch_environment(scratch) | model_cache_environment() | ours
 
 
 class WorkerProcess:

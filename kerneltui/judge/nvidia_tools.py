@@ -60,7 +60,7 @@ async def sanitize(job: Job, verdict: Verdict) -> Verdict:
     """Add the sanitizer's check to a correct verdict. Only a fault that it reports makes the verdict wrong."""
     if not (tool := find_cuda_tool("compute-sanitizer")):
         check = Check("sanitizer", "skipped", detail="compute-sanitizer is not installed")
-    elif not job.build.library:
+    elif not (job.build.library or job.build.candidate.in_triton):
         check = Check("sanitizer", "skipped", detail="a KernelBench-style file would have to be built again")
     else:
         options = ["--tool", "memcheck", "--print-limit", "1", "--show-backtrace", "no", "--report-api-errors", "no"]
@@ -88,7 +88,7 @@ def read_sanitizer(status: int | None, log: str) -> Check:
 
 
 async def counters(job: Job) -> dict[str, str]:
-    if not job.build.library or not (tool := find_cuda_tool("ncu")):
+    if not (job.build.library or job.build.candidate.in_triton) or not (tool := find_cuda_tool("ncu")):
         return {}
     options = ["--csv", "--profile-from-start", "off", "--clock-control", "none", "--launch-count", "8"]
     options += ["--metrics", ",".join([_TIME, *_METRICS]), "--print-units", "base"]

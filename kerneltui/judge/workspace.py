@@ -6,6 +6,7 @@ import msgspec
 
 from kerneltui.build.candidate import MODEL_FILE
 from kerneltui.build.directives import parse_directives
+from kerneltui.build.languages import TRITON
 from kerneltui.build.languages.interface import LIBRARY
 from kerneltui.build.prototypes import parse_prototypes
 from kerneltui.build.result import Build
@@ -38,8 +39,12 @@ def lay_out_candidate(build: Build, folder: Path) -> None:
     files = {MODEL_FILE: candidate.model.encode(errors="replace")}
     if candidate.kernel:
         macros = parse_directives(candidate.kernel).macros(candidate.tune)
-        files[MANIFEST] = msgspec.json.encode({"prototypes": parse_prototypes(candidate.kernel), "macros": macros})
-        files[LIBRARY] = build.library
+        prototypes = {} if candidate.in_triton else parse_prototypes(candidate.kernel)
+        files[MANIFEST] = msgspec.json.encode({"prototypes": prototypes, "macros": macros})
+        if candidate.in_triton:
+            files[TRITON.kernel_file] = candidate.kernel.encode(errors="replace")
+        else:
+            files[LIBRARY] = build.library
     folder.mkdir(parents=True, exist_ok=True)
     for name, data in files.items():
         (folder / name).unlink(missing_ok=True)  # an earlier run may have left a link in its place

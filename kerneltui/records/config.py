@@ -6,7 +6,7 @@ from typing import Literal
 import msgspec
 
 from kerneltui.records.base import Record
-from kerneltui.records.hardware import TargetName
+from kerneltui.records.hardware import LanguageName, TargetName
 from kerneltui.records.models import ModelSpec
 from kerneltui.records.problem import Precision
 
@@ -39,6 +39,7 @@ class SearchConfig(Record, omit_defaults=False):
     frozen: bool = False  # the weights never change, so a kernel may pack them once
     backward: bool = False  # forward and backward, in training mode
     strategy: Strategy = "search"
+    language: LanguageName | None = None  # that the models write; by default the target's
 
     def __post_init__(self) -> None:
         for name in (

@@ -24,6 +24,7 @@ class Source(Record):
     model: Ref
     kernel: Ref = ""
     tune: dict[str, str] = {}
+    triton: bool = False  # as the texts say
 
 
 class BankEntry(Record):

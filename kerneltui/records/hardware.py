@@ -5,6 +5,7 @@ from typing import Literal
 from kerneltui.records.base import Record
 
 TargetName = Literal["cuda", "cpu"]
+LanguageName = Literal["cuda", "cpp", "triton"]
 
 
 class Device(Record):

@@ -7,8 +7,10 @@ OverflowError, and a failed launch RuntimeError.
 import ast
 import ctypes
 import operator
+import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -66,6 +68,21 @@ def load(path: str, prototypes: Mapping[str, Any], macros: Mapping[str, str], ta
         if hasattr(library, name):
             setattr(module, name, _bind(library, name, prototype, target))
     return module
+
+
+def load_python(path: Path, macros: Mapping[str, str], name: str = "kernel") -> ModuleType:
+    """A kernel.py in Triton, run with its tuned values defined. It becomes the module `name`."""
+    module = sys.modules[name] = ModuleType(name)
+    vars(module).update({macro: _python_value(text) for macro, text in macros.items()}, __file__=str(path))
+    exec(compile(path.read_bytes(), path, "exec"), vars(module))
+    return module
+
+
+def _python_value(text: str) -> object:
+    """A word that is no literal, such as tf32x3, is a string."""
+    with suppress(ValueError, SyntaxError):
+        return ast.literal_eval({"true": "True", "false": "False"}.get(text, text))
+    return text
 
 
 def pin(parameter: torch.nn.Parameter) -> None:

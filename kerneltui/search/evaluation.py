@@ -6,6 +6,8 @@ from collections.abc import AsyncIterator, Sequence
 
 import msgspec
 
+from kerneltui.build.languages import search_language
+from kerneltui.build.languages.choice import require
 from kerneltui.build.result import Build
 from kerneltui.hardware.targets import TARGETS
 from kerneltui.judge.ray.pool import RayPool
@@ -63,6 +65,8 @@ class Evaluator:
     async def _start(self) -> Judges:
         journal, session, config = self._journal, self._session, self._session.config
         spec = judge_spec(session.problem, config, journal.local_state.data_dir, self._settings)
+        if not self._options.ray:
+            require(search_language(config), config.target)
         if session.baseline and self._target.tied_to_device:
             spec = msgspec.structs.replace(spec, device_name=session.baseline.device.name)
         self._judges = self._services.judges(spec, self._options, self._notes.append)

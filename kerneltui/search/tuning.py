@@ -30,7 +30,7 @@ async def trials_of(journal: Journal, branch: Branch, number: int, room: int) ->
     events: list[ev.Event] = []
     for setting in next_settings(list(directives.tune.values()), tried, room):
         values = dict(zip(directives.tune, setting, strict=True))
-        source = ev.Source(branch.source.model, branch.source.kernel, values)
+        source = ev.Source(branch.source.model, branch.source.kernel, values, branch.source.triton)
         trial = ev.BranchAdded(journal.new_id("b"), number, branch.idea, "tuner", branch.id, kind="tune")
         events += [trial, ev.BranchWritten(trial.id, source)]
     return events

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from kerneltui.build.languages import language_for
+from kerneltui.build.languages import language_of
 from kerneltui.llm.interface import Reply
 from kerneltui.llm.parsing.edits import EditError
 from kerneltui.llm.parsing.replies import parse_candidate, parse_change
@@ -21,15 +21,17 @@ from kerneltui.search.requests import ModelRequests
 async def write_branch(journal: Journal, requests: ModelRequests, prompter: Prompter, branch: Branch) -> None:
     """Afterwards the branch has a source, or a verdict that rejects the reply, or neither if no request may start."""
     file, session = journal.file, journal.session
-    base, kernel_file = written_from(session, branch), language_for(session.config.target).kernel_file
+    base = written_from(session, branch)
     seed = await prompter.candidate(base.source) if base and base.source else None
     first_version = branch.kind == "write" or bool(base and base.idea != branch.idea)
 
     async def digest(spec: ModelSpec, reply: Reply) -> Sequence[ev.Event]:
         try:
-            candidate = (
-                parse_change(reply.text, seed, kernel_file, reply.cut_off) if seed else parse_candidate(reply.text)
-            )
+            if seed:
+                kernel_file = language_of(seed, session.config.target).kernel_file
+                candidate = parse_change(reply.text, seed, kernel_file, reply.cut_off)
+            else:
+                candidate = parse_candidate(reply.text)
         except EditError as error:
             return [ev.BranchJudged(branch.id, unapplied_verdict(str(error)))]
         rewrite = bool(seed and first_version and is_rewrite(candidate.kernel, seed.kernel))

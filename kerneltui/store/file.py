@@ -170,7 +170,8 @@ class SessionFile:
         raise damaged(self.path, f"the text {ref} is unreadable, or over {MAX_TEXT_BYTES >> 20} MB")
 
     async def put_candidate(self, candidate: Candidate) -> Source:
-        return Source(await self.put_text(candidate.model), await self.put_text(candidate.kernel), candidate.tune)
+        model, kernel = await self.put_text(candidate.model), await self.put_text(candidate.kernel)
+        return Source(model, kernel, candidate.tune, candidate.in_triton)
 
     async def candidate(self, source: Source) -> Candidate:
         return Candidate(await self.text(source.model), await self.text(source.kernel), source.tune)

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from kerneltui import __version__, paths
 from kerneltui.control.create import (
+    Check,
     ModelNeededError,
     NewSearch,
     Settled,
@@ -24,7 +25,6 @@ from kerneltui.control.create import (
 from kerneltui.control.own_kernels import OwnKernels, own_kernels
 from kerneltui.problem.source import load_problem
 from kerneltui.records.errors import InputError
-from kerneltui.records.hardware import TargetName
 from kerneltui.records.problem import Problem
 from kerneltui.records.suite import Member, SuiteCreated
 from kerneltui.settings.file import how_to_set_a_model
@@ -38,7 +38,6 @@ from kerneltui.text import scrub
 from kerneltui.workload.blocks import Block
 from kerneltui.workload.source import load_workload
 
-Check = Callable[[TargetName], None]
 _NO_MODEL = "no model is set, and no kernel comes from the bank"
 
 

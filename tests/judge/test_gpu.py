@@ -90,30 +90,6 @@ def test_counters_are_not_those_of_a_first_call_that_repacks(court):
     assert counters["kernel"] == "each_row" and float(counters["achieved occupancy, %"]) > 0
 
 
-TRITON = """
-import torch, triton, triton.language as tl
-
-@triton.jit
-def rows(x, y, cols, BLOCK: tl.constexpr):
-    at = tl.program_id(0) * cols + tl.arange(0, BLOCK)
-    inside = tl.arange(0, BLOCK) < cols
-    values = tl.load(x + at, inside, float("-inf"))
-    e = tl.exp(values - tl.max(values, 0))
-    tl.store(y + at, e / tl.sum(e, 0), inside)
-
-class ModelNew(torch.nn.Module):
-    def forward(self, x):
-        y = torch.empty_like(x)
-        rows[(len(x),)](x, y, x.shape[1], 512)
-        return y
-"""
-
-
-def test_a_triton_file_is_a_candidate(court):
-    verdict = court.judge(TRITON)
-    assert (verdict.outcome, verdict.reason, verdict.own_share) == ("correct", "", 1)
-
-
 def test_a_tf32_reference_sets_the_grade_and_cudnn_may_not_do_the_work():
     reference = problem("return self.conv(x)", "torch.randn(8, 64, 32, 32)", init="self.conv = nn.Conv2d(64, 64, 3)")
     copy = "for (int c = 0; c < cols; c++) y[r * cols + c] = x[r * cols + c];"

@@ -34,7 +34,7 @@ def shown():
 @pytest.fixture(autouse=True)
 def devices(monkeypatch, endpoint):
     monkeypatch.setattr("kerneltui.suite.engine.Services", Devices)
-    monkeypatch.setattr("kerneltui.cli.doctor.quick.quick_check", lambda target: [])
+    monkeypatch.setattr("kerneltui.cli.doctor.quick.quick_check", lambda target, language: [])
     monkeypatch.setenv("OPENAI_BASE_URL", endpoint.url)
     monkeypatch.setenv("KERNELTUI_MODEL", "test-model")
 

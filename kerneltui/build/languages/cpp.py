@@ -28,6 +28,8 @@ extern "C" void twice(const float* x, float* y, int n) {
 
 class Cpp(NativeLanguage):
     name = "cpp"
+    label = "C++"
+    lexer = "cpp"
     target = "cpu"
     kernel_file = "kernel.cpp"
     unit_file = "unit.cpp"

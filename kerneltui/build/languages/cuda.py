@@ -35,6 +35,8 @@ def build_arch(device: Device) -> str:
 
 class Cuda(NativeLanguage):
     name = "cuda"
+    label = "CUDA C++"
+    lexer = "cuda"
     target = "cuda"
     kernel_file = "kernel.cu"
     unit_file = "unit.cu"

@@ -8,7 +8,7 @@ from pathlib import Path
 from kerneltui.build.result import Build
 from kerneltui.records.candidate import Candidate
 from kerneltui.records.errors import DiskFullError, KerneltuiError
-from kerneltui.records.hardware import Device, TargetName
+from kerneltui.records.hardware import Device, LanguageName, TargetName
 from kerneltui.sandbox.access import Access, confined_command
 from kerneltui.sandbox.environment import tool_environment
 from kerneltui.sandbox.process import run_tool
@@ -40,16 +40,30 @@ class CompileJob:
         return status, log
 
 
-class Language(ABC):
-    """How kernels of one language are named, shown and compiled. A new one is a file here, and a line in LANGUAGES.
+class Language:
+    """How kernels of one language are named and shown. A new one is a file here, and a line in LANGUAGES.
 
     A language holds no state and never imports torch, so the engine, the TUI and the exporters may all use it. Where
     its kernels run is the matter of a `hardware.targets.Target`.
     """
 
-    name: str  # also the label of its code blocks, and the name of its lexer
+    name: LanguageName
+    label: str
+    lexer: str  # also the label of its code blocks
     target: TargetName
     kernel_file: str
+
+    def runs_on(self, target: TargetName) -> bool:
+        return target == self.target
+
+    def lacks(self, target: TargetName) -> str:
+        """What this machine lacks for the language beyond what the target needs, with the remedy."""
+        return ""
+
+
+class CompiledLanguage(Language, ABC):
+    """One whose kernel file becomes a library before it is judged."""
+
     unit_file: str  # what the compiler is given: it includes the kernel file
     unit: str  # the text of that file
     element_types: Mapping[str, str]  # by the name of a torch dtype, for the starters of `kerneltui new`

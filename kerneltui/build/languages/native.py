@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from kerneltui.build import compiler, headers
-from kerneltui.build.languages.interface import BUILD_SECONDS, LIBRARY, CompileJob, Language
+from kerneltui.build.languages.interface import BUILD_SECONDS, LIBRARY, CompiledLanguage, CompileJob
 from kerneltui.build.result import Build, failed_build
 from kerneltui.records.hardware import Device
 from kerneltui.runtime.library import INCLUDE_FOLDER
@@ -24,7 +24,7 @@ C_TYPES = {
 _MAX_LIBRARY_BYTES = 128 << 20
 
 
-class NativeLanguage(Language):
+class NativeLanguage(CompiledLanguage):
     standard: str  # unless the kernel's `// flags:` name another
 
     @abstractmethod

@@ -16,6 +16,7 @@ suite_options = options.together(
     options.named_seed_option,
     click.option("--fresh", is_flag=True, default=None, help="Start from nothing, without the bank."),
     click.option("--hint", "hints", multiple=True, metavar="TEXT", help="An idea for round 0 of each search."),
+    options.language_option,
     options.search_options,
     options.engine_options,
 )

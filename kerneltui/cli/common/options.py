@@ -9,7 +9,7 @@ from typing import Any, TypeVar, get_args
 import click
 
 from kerneltui.cli.common.text import printable
-from kerneltui.records.hardware import TargetName
+from kerneltui.records.hardware import LanguageName, TargetName
 
 F = TypeVar("F", bound=Callable[..., Any])
 COUNT = click.IntRange(min=1)
@@ -93,6 +93,10 @@ backward_option = click.option("--backward/--no-backward", default=None, help="F
 
 named_seed_option = click.option(
     "--seed", "seeds", multiple=True, type=Path, metavar="[NAME=]CANDIDATE", help="Your own kernel, to compare with."
+)
+
+language_option = click.option(
+    "--language", type=click.Choice(get_args(LanguageName)), help="To write in. [default: the seed's, or the target's]"
 )
 
 timeout_option = click.option(

@@ -88,7 +88,7 @@ def open_context(spec: JudgeSpec, folder: Path, server: ForkServer, turns: Devic
     cramped = bool(turns.card) and shared.size > baseline.device.memory_bytes // 16
     memory_limit = spec.memory_limit or psutil.virtual_memory().total // 2
     runners = RunnerSupply(
-        server, folder.parent, shared, memory_limit, turns.waiting, ahead=bool(turns.card) and not cramped
+        server, folder.parent, shared, memory_limit, turns.waiting, turns.lock, ahead=bool(turns.card) and not cramped
     )
     return Context(
         spec=spec,

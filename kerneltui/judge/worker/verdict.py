@@ -40,7 +40,7 @@ def judge(context: Context, build: Build, thorough: bool) -> Verdict:
 
 
 def _run_trials(context: Context, build: Build, thorough: bool) -> _Trials:
-    trials, builds_itself = _Trials(), not build.library
+    trials, builds_itself = _Trials(), not build.candidate.kernel
     for checklist in context.checklists:
         trials.findings.append(Findings())
         try:
@@ -110,5 +110,8 @@ def _grade(plain: list[Check], demanded: Grade) -> Grade | None:
 def _merged(compiled: tuple[KernelInfo, ...], profiled: tuple[KernelInfo, ...]) -> tuple[KernelInfo, ...]:
     """The kernels that ran, with the spills that only the compiler knows."""
     spills = {kernel.name: kernel.spill_bytes for kernel in compiled}
-    ran = [msgspec.structs.replace(kernel, spill_bytes=spills.get(kernel.name)) for kernel in profiled[:12]]
+    ran = [
+        msgspec.structs.replace(kernel, spill_bytes=spills.get(kernel.name, kernel.spill_bytes))
+        for kernel in profiled[:12]
+    ]
     return tuple(ran) or compiled[:12]

@@ -11,7 +11,7 @@ from kerneltui.llm.parsing.edits import EditError, apply_edits, read_edits
 from kerneltui.llm.parsing.loose_json import MAX_DEPTH, JsonTooDeepError, read_loose_json
 from kerneltui.llm.parsing.markdown import Block, after_thinking, blocks
 from kerneltui.records.base import Record
-from kerneltui.records.candidate import Candidate
+from kerneltui.records.candidate import Candidate, is_triton
 from kerneltui.records.errors import KerneltuiError
 from kerneltui.records.events import CATEGORIES
 
@@ -26,6 +26,8 @@ _OTHER_LABELS = {"diff", "patch", "bash", "sh", "shell", "console", "json"}
 _MODEL_CLASS = re.compile(r"^[ \t]*class[ \t]+ModelNew\b|^ModelNew[ \t]*=", re.M)
 _ENTRY_POINT = re.compile(r'extern\s*"C"')
 _DEFINED_ENTRY_POINT = re.compile(r'extern\s*+"C"(?:(?!extern\s*+"C")[^;{])*+\{')
+_TRITON_KERNEL = re.compile(r"^[ \t]*+@(?:triton\.)?jit\b", re.M)
+_IMPORTS_KERNEL = re.compile(r"^[ \t]*+(?:from[ \t]++|import[ \t]++(?:[\w. ]++,[ \t]*+)*?)kernel\b", re.M)
 _EDIT_START = re.compile(r"^[ \t]*+<{5,9}+ ?SEARCH", re.M | re.I)
 _FENCE_END = re.compile(r"\A\s*+(?:`{3,}+|~{3,}+)[ \t]*+$", re.M)  # of the block that held the last edit
 _IDEAS_START = re.compile(r"""\{\s*["'“]?ideas["'”]?\s*:|\[\s*\{|\{\s*["'“]?(title|category|rationale)\b""", re.I)
@@ -48,7 +50,7 @@ def parse_candidate(text: str, previous_model: str | None = None) -> Candidate:
     models = [block for block in code if _MODEL_CLASS.search(block.text)]
     rest = [block for block in code if not _MODEL_CLASS.search(block.text) and block.label not in _PYTHON_LABELS]
     kernels = (
-        [block for block in rest if _DEFINED_ENTRY_POINT.search(block.text)]
+        [block for block in code if _is_whole_kernel(block)]
         or [block for block in rest if _ENTRY_POINT.search(block.text)]
         # With no entry point at all, the builder's message says best what is missing.
         or sorted((block for block in rest if block.label in _KERNEL_LABELS), key=lambda block: len(block.text))
@@ -59,10 +61,10 @@ def parse_candidate(text: str, previous_model: str | None = None) -> Candidate:
         raise ReplyError(
             "the reply was cut off inside a code block. Write less before the code, or raise the output cap"
         )
-    if not kernels and models and re.search(r"load_inline|triton\.jit", models[-1].text):
+    if models and _stands_alone(models[-1].text, bool(kernels)):
         return Candidate(models[-1].text)
     if not kernels:
-        raise ReplyError("the reply has no fenced cuda or cpp block with the whole kernel file")
+        raise ReplyError("the reply has no fenced cuda or cpp block with the whole kernel file, nor a whole kernel.py")
     if model := models[-1].text if models else previous_model:
         return Candidate(model, kernels[-1].text)
     raise ReplyError("the reply has no fenced python block that defines class ModelNew")
@@ -101,9 +103,22 @@ def _whole_files(text: str) -> tuple[str, str]:
     """The last whole kernel and model.py, each empty if there is none."""
     code = [block for block in blocks(text) if block.closed and block.label not in _OTHER_LABELS]
     models = [block.text for block in code if _MODEL_CLASS.search(block.text)]
-    rest = [block.text for block in code if block.label not in _PYTHON_LABELS and not _MODEL_CLASS.search(block.text)]
-    kernels = [text for text in rest if _DEFINED_ENTRY_POINT.search(text)]
+    kernels = [block.text for block in code if _is_whole_kernel(block)]
     return kernels[-1] if kernels else "", models[-1] if models else ""
+
+
+def _is_whole_kernel(block: Block) -> bool:
+    if _MODEL_CLASS.search(block.text):
+        return False
+    if is_triton(block.text):
+        return bool(_TRITON_KERNEL.search(block.text))
+    return block.label not in _PYTHON_LABELS and bool(_DEFINED_ENTRY_POINT.search(block.text))
+
+
+def _stands_alone(model: str, beside_a_kernel: bool) -> bool:
+    """Whether it is a KernelBench-style file. Any kernel block beside one is a draft or an excerpt."""
+    has_kernels = "load_inline" in model or _TRITON_KERNEL.search(model)
+    return bool(has_kernels) and not (beside_a_kernel and _IMPORTS_KERNEL.search(model))
 
 
 def _loses_code(unclosed: Block, kernels: list[Block], models: list[Block]) -> bool:
@@ -114,7 +129,9 @@ def _loses_code(unclosed: Block, kernels: list[Block], models: list[Block]) -> b
     if unclosed in kernels:
         whole = _ENTRY_POINT.search(unclosed.text) and unclosed.text.count("{") == unclosed.text.count("}")
         return not (whole and lines[-1] == "}")
-    return not (kernels and models) or "#include" in unclosed.text  # a new version had begun
+    return (
+        not (kernels and models) or "#include" in unclosed.text or is_triton(unclosed.text)
+    )  # a new version had begun
 
 
 def _compiles(block: Block) -> bool:

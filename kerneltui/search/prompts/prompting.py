@@ -10,7 +10,8 @@ from msgspec.structs import replace
 
 from kerneltui import paths
 from kerneltui.build.directives import bake
-from kerneltui.build.languages import language_for
+from kerneltui.build.languages import TRITON, search_language
+from kerneltui.build.languages.interface import Language
 from kerneltui.hardware.targets import TARGETS
 from kerneltui.llm.parsing.edits import MAX_EDITS
 from kerneltui.llm.parsing.markdown import after_thinking
@@ -40,7 +41,7 @@ _WARNING = re.compile(r"\bwarning\b|Potential Performance Loss")
 
 class Prompter:
     def __init__(self, file: SessionFile, session: Session) -> None:
-        self._file, self._session, self._system = file, session, ""
+        self._file, self._session, self._system = file, session, dict[str, str]()
         self._loader = jinja2.FunctionLoader(_read_prompt)
         self._templates = jinja2.Environment(
             loader=self._loader, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
@@ -53,9 +54,12 @@ class Prompter:
         assert session.baseline
         this_round = [session.ideas[key] for key in session.rounds[-1].ideas]
         sm, traits = self._kind_of_work()
-        techniques = menu.parse_menu(self._loader.get_source(self._templates, "menu.toml")[0])
+        language = self._language(session.branches.get(seed or ""))
+        menu_file = "triton_menu.toml" if language is TRITON else "menu.toml"
+        techniques = menu.parse_menu(self._loader.get_source(self._templates, menu_file)[0])
         user = self._render(
             "ideas.md",
+            language,
             seed=await self._shown(seed),
             count=count,
             history=[] if session.config.independent else history(session),
@@ -69,9 +73,8 @@ class Prompter:
             neglected=menu.neglected(session, place, count),
             menu=menu.draw(techniques, session.baseline, traits, f"{session.id} {len(session.rounds)} {seed}"),
         )
-        return Prompt(
-            "ideas", await self._system_prompt(), self._references(reference_choice.for_ideas(sm, traits)) + user
-        )
+        references = self._references(language, reference_choice.for_ideas(sm, traits))
+        return Prompt("ideas", await self._system_prompt(language), references + user)
 
     async def code(self, branch: Branch) -> Prompt:
         """The prompt that writes a branch, or that repairs its parent."""
@@ -82,9 +85,18 @@ class Prompter:
         text = "\n".join([idea.title, idea.rationale, *texts])
         names = reference_choice.for_code(*self._kind_of_work(), text, planned=bool(idea.rationale))
         task: Task = "repair" if branch.kind == "repair" else "write"
-        return Prompt(task, await self._system_prompt(), self._references(names) + await self._task(branch))
+        language = self._language(base)
+        user = self._references(language, names) + await self._task(branch, language)
+        return Prompt(task, await self._system_prompt(language), user)
 
-    async def _task(self, branch: Branch) -> str:
+    def _language(self, seed: Branch | None) -> Language:
+        """A seed's children stay in its language, unless the search was given one."""
+        config = self._session.config
+        return (
+            TRITON if not config.language and seed and seed.source and seed.source.triton else search_language(config)
+        )
+
+    async def _task(self, branch: Branch, language: Language) -> str:
         session, idea = self._session, self._session.ideas[branch.idea]
         attempts = [b for b in idea.branches if session.branches[b].kind == "write"]
         base, parent = written_from(session, branch), session.branches.get(branch.parent or "")
@@ -94,23 +106,27 @@ class Prompter:
             "donors": [await self._shown(donor) for donor in donors.named(session, idea)],
         }
         if branch.kind == "repair" and parent and is_unapplied(parent):
-            return self._render("unapplied.md", **await self._unapplied(parent), **values)
+            return self._render("unapplied.md", language, **await self._unapplied(parent), **values)
         if branch.kind == "repair":
             earlier = [b for b in session.lineage(branch.id)[:-2] if b.idea == idea.id and b.verdict]
             failures = [b.verdict.reason for b in earlier[-3:] if b.verdict and b.verdict.outcome != "correct"]
-            return self._render("repair.md", earlier=failures, **values)
-        return self._render("write.md", attempt=attempts.index(branch.id) + 1, attempts=len(attempts), **values)
+            return self._render("repair.md", language, earlier=failures, **values)
+        return self._render(
+            "write.md", language, attempt=attempts.index(branch.id) + 1, attempts=len(attempts), **values
+        )
 
     def _kind_of_work(self) -> tuple[int, set[str]]:
         baseline = self._session.baseline
         assert baseline
         return menu.sm_number(baseline.device.arch), menu.traits(self._session.problem, baseline)
 
-    def _references(self, names: list[str]) -> str:
+    def _references(self, language: Language, names: list[str]) -> str:
         """They open the task and not the system prompt, which so stays the same. PTX is of use only in CUDA."""
-        if language_for(self._session.config.target).name != "cuda":
+        if language.name != "cuda":
             names = [name for name in names if name == "convolution"]
-        return self._render("references.md", names=names, exact=names != ["convolution"]) + "\n" if names else ""
+        return (
+            self._render("references.md", language, names=names, exact=names != ["convolution"]) + "\n" if names else ""
+        )
 
     async def _slow(self, branch: Branch) -> str:
         title, warnings = self._session.ideas[branch.idea].title, await self._warnings(untuned(self._session, branch))
@@ -123,13 +139,15 @@ class Prompter:
         cut = "\n[the rest is not shown]" * (len(reply) > REPLY_CHARACTERS)
         return {"reply": reply[:REPLY_CHARACTERS] + cut, "why": f"The verdict: {branch.verdict.reason}"}
 
-    async def _system_prompt(self) -> str:
+    async def _system_prompt(self, language: Language) -> str:
         """The same for every request of a session, so that endpoints can cache it."""
-        if not self._system:
+        if language.name not in self._system:
             bank = self._session.bank
             examples = [(entry, await self.candidate(entry.source)) for entry in (bank.similar if bank else ())]
-            self._system = self._render("system.md", examples=examples, example_characters=EXAMPLE_CHARACTERS)
-        return self._system
+            self._system[language.name] = self._render(
+                "system.md", language, examples=examples, example_characters=EXAMPLE_CHARACTERS
+            )
+        return self._system[language.name]
 
     async def _shown(self, branch_id: str | None) -> dict[str, object] | None:
         session = self._session
@@ -158,19 +176,20 @@ class Prompter:
         candidate = await self._file.candidate(source)
         return Candidate(candidate.model, bake(candidate.kernel, candidate.tune))
 
-    def _render(self, name: str, **values: object) -> str:
+    def _render(self, name: str, language: Language, **values: object) -> str:
         session, baseline = self._session, self._session.baseline
         assert baseline
         alone = session.config.independent
         best = session.branches[session.best].verdict if session.best and not alone else None
-        language = language_for(session.config.target)
         values |= {
             "problem": replace(session.problem, files=shown_files(session.problem)),
             "baseline": baseline,
             "device": baseline.device,
             "sm": menu.sm_number(baseline.device.arch),
             "cuda": TARGETS[session.config.target].uses_card,
-            "language": language.name,
+            "language": language.lexer,
+            "language_label": language.label,
+            "triton": language is TRITON,
             "kernel_file": language.kernel_file,
             "max_edits": MAX_EDITS,
             "memory_bound": memory_bound(baseline),

@@ -104,7 +104,7 @@ class SteeringScreen(WatchingScreen):
             raise InputError(why)
         candidate = await file.candidate(branch.source)
         part = "kernel" if candidate.kernel and self.board.source.tab != "model" else "model"
-        name = f"{file.name}-{branch.id}-{tabs.kernel_file(live) if part == 'kernel' else 'model.py'}"
+        name = f"{file.name}-{branch.id}-{tabs.tabs_of(live, branch.id)[part]}"
         before = getattr(candidate, part)
         after = await terminal.edit(app, terminal.scratch_file(name, before))
         if after.strip() in ("", before.strip()):

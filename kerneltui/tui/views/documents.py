@@ -11,7 +11,7 @@ from kerneltui.tui.views.syntax import LONGEST, Code
 
 OPENING = 40  # lines of an opening comment that may be wrapped
 _DIAGNOSTIC = re.compile(r"kernel\.(?:cu|cpp)(?:\((\d+)\)|:(\d+)(?::\d+)?): (?:fatal |catastrophic )?error\b:? *(.*)")
-_TRACEBACK = re.compile(r'model\.py(?:",|,)? line (\d+)|model\.py:(\d+)(?:: (.*))?')
+_TRACEBACK = re.compile(r'(model|kernel)\.py(?:(?:",|,)? line (\d+)|:(\d+)(?:: (.*))?)')
 
 
 class Row(NamedTuple):
@@ -77,7 +77,7 @@ class ErrorMark(NamedTuple):
 def faults(log: str) -> list[ErrorMark]:
     found = [ErrorMark("kernel", int(m[1] or m[2]), m[3]) for m in _DIAGNOSTIC.finditer(log)]
     raised = log.strip().rsplit("\n", 1)[-1]
-    found += [ErrorMark("model", int(m[1] or m[2]), m[3] or raised) for m in _TRACEBACK.finditer(log)]
+    found += [ErrorMark(m[1], int(m[2] or m[3]), m[4] or raised) for m in _TRACEBACK.finditer(log)]
     return list({fault[:2]: fault for fault in reversed(found)}.values())[::-1]
 
 

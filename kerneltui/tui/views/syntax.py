@@ -9,7 +9,7 @@ from kerneltui.tui.lines import Line, Span
 from kerneltui.tui.views import cuda_lexer
 
 LEXERS = {"cuda": "cuda", "cu": "cuda", "cpp": "cuda", "c++": "cuda", "python": "python", "py": "python"}
-LEXERS |= {"json": "json", "ptx": "ptx", "asm": "gas", "sass": "cuda"}
+LEXERS |= {"json": "json", "ptx": "ptx", "asm": "gas", "sass": "cuda", "triton": "python"}
 TONES = {  # of Pygments' tokens
     "Comment.Preproc": "warn", "Comment": "muted", "Keyword.Type": "good", "Keyword": "operator",
     "Operator.Word": "operator", "Literal.String": "best", "Literal.Number": "warn", "Name.Function": "info bold",
@@ -17,6 +17,7 @@ TONES = {  # of Pygments' tokens
     "Name.Label": "info",
 }  # fmt: skip
 _LONG_TOKENS = re.compile(r'/\*.*?\*/|""".*?"""|\\\n', re.DOTALL)
+_TRITON_NAME = re.compile(r"\btl\.|(?<=\btl)\.|(?<=\btl\.)\w")
 CHUNK = 24
 LONGEST = 500  # the lexers' patterns take quadratic time on a very long line
 
@@ -27,7 +28,12 @@ def _spans(text: str, language: str) -> Iterator[Span]:
     from pygments.lexers import get_lexer_by_name
 
     tokens = get_lexer_by_name(LEXERS[language]).get_tokens_unprocessed(text)
-    return ((value, _tone(token)) for _, token, value in tokens)
+    return ((value, "info" if _in_triton(text, place) else _tone(token)) for place, token, value in tokens)
+
+
+def _in_triton(text: str, place: int) -> bool:
+    """Whether a name of Triton's language starts there, such as `tl` or `load` in `tl.load`."""
+    return bool(_TRITON_NAME.match(text, place))
 
 
 @cache

@@ -5,7 +5,8 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Protocol
 
-from kerneltui.build.languages import language_for
+from kerneltui.build.languages import TRITON, language_for
+from kerneltui.build.languages.interface import Language
 from kerneltui.policy.unapplied import written_from
 from kerneltui.records.errors import InputError
 from kerneltui.records.events import Noted, Source
@@ -21,8 +22,8 @@ class Texts(Protocol):
     async def stream(self, request: str) -> str: ...
 
 
-def kernel_file(session: Session) -> str:
-    return language_for(session.config.target).kernel_file
+def language(session: Session, source: Source) -> Language:
+    return TRITON if source.triton else language_for(session.config.target)
 
 
 def tabs_of(session: Session, node_id: str) -> dict[str, str]:
@@ -35,7 +36,7 @@ def tabs_of(session: Session, node_id: str) -> dict[str, str]:
         return {"idea": "idea", **talk}
     if node.source is None:
         return {"reply": "reply", **talk}
-    kernel = {"kernel": kernel_file(session)} if node.source.kernel else {}
+    kernel = {"kernel": language(session, node.source).kernel_file} if node.source.kernel else {}
     return {**kernel, "model": "model.py", "diff": "diff", **talk, "log": "log", "asm": "asm"}
 
 
@@ -73,10 +74,8 @@ async def load(texts: Texts, session: Session, node_id: str, tab: str, mark: str
     if tab == "diff":
         return await _diff(texts.text, session, source, diff_base(session, node, mark), width)
     if tab in ("kernel", "model"):
-        ref, language = (
-            (source.kernel, language_for(session.config.target).name) if tab == "kernel" else (source.model, "python")
-        )
-        return documents.code(await texts.text(ref), language, width)
+        ref, lexer = (source.kernel, language(session, source).lexer) if tab == "kernel" else (source.model, "python")
+        return documents.code(await texts.text(ref), lexer, width)
     if node.build is None:
         return documents.notice(f"{node.id} has not been built.", width)
     if tab == "log":
@@ -111,7 +110,7 @@ async def _diff(
     tuned = (_tuned(kernels[0], old), _tuned(kernels[1], new)) if old.tune or new.tune else ("", "")
     files = [
         ("tuned values", "", tuned[0], tuned[1]),
-        (kernel_file(session), language_for(session.config.target).name, kernels[0], kernels[1]),
+        (language(session, new).kernel_file, language(session, new).lexer, kernels[0], kernels[1]),
         ("model.py", "python", await text(old.model), await text(new.model)),
     ]
     document = documents.diff(files)

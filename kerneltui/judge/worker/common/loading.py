@@ -15,6 +15,7 @@ import numpy
 import torch
 
 from kerneltui.build.candidate import MODEL_FILE
+from kerneltui.build.languages import TRITON
 from kerneltui.build.languages.interface import LIBRARY
 from kerneltui.hardware.targets import TARGETS
 from kerneltui.judge.interface import JudgeSpec
@@ -54,6 +55,8 @@ def load_kernel(folder: Path, target: TargetName) -> ModuleType | None:
     if not (folder / MANIFEST).exists():
         return None
     manifest = json.loads((folder / MANIFEST).read_bytes())
+    if (folder / TRITON.kernel_file).exists():
+        return binding.load_python(folder / TRITON.kernel_file, manifest["macros"])
     sys.modules["kernel"] = binding.load(str(folder / LIBRARY), manifest["prototypes"], manifest["macros"], target)
     return sys.modules["kernel"]
 

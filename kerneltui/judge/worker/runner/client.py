@@ -16,7 +16,7 @@ from kerneltui.judge import protocol
 from kerneltui.judge.interface import JudgeLostError
 from kerneltui.judge.worker.common.faults import CandidateFault
 from kerneltui.judge.worker.runner.forkserver import ForkServer
-from kerneltui.judge.worker.runner.messages import LOG, Order, Report
+from kerneltui.judge.worker.runner.messages import LOG, MAX_REPORT_BYTES, Order, Report
 from kerneltui.sandbox.process import signal_group
 from kerneltui.text import read_log
 
@@ -31,16 +31,26 @@ class RunnerMemoryError(CandidateFault):
 
 
 class RunnerClient:
-    """`waiting` is called while the runner works, and may raise to give up."""
+    """`waiting` is called while the runner works, and may raise to give up.
+
+    `compile` answers the runner's requests for Triton's compiler. Without it, the process is itself such a compiler.
+    """
 
     def __init__(
-        self, server: ForkServer, folder: Path, shared_file: int | None, memory_limit: int, waiting: Callable[[], None]
+        self,
+        server: ForkServer,
+        folder: Path,
+        shared_file: int | None,
+        memory_limit: int,
+        waiting: Callable[[], None],
+        compile: Callable[[bytes], bytes] | None,
     ) -> None:
         self.folder = folder
         self.trusted = True  # until the candidate's code is loaded
         self._server, self._memory_limit, self._waiting = server, memory_limit, waiting
+        self._compile = compile
         folder.mkdir(exist_ok=True)
-        self.pid, self._channel = server.fork(folder, shared_file)
+        self.pid, self._channel = server.fork(folder, shared_file, compiler=compile is None)
         self._channel.settimeout(10)
         self._exit_code: int | None = None
         self._allowed = self._seconds_left = _OWN_WORK_SECONDS
@@ -52,7 +62,11 @@ class RunnerClient:
 
     def ask(self, order: Order) -> Report:
         try:
+            started = time.perf_counter()
             report = self._exchange(pickle.dumps(order))
+            while report.compile and self._compile:  # which is not charged, but is part of what the order took
+                report = self._exchange(self._compile(report.compile))
+                self.last_seconds = time.perf_counter() - started
             if report.fault:
                 raise (RunnerMemoryError if report.out_of_memory else CandidateFault)(*report.fault)
         except CandidateFault as fault:
@@ -79,7 +93,7 @@ class RunnerClient:
             while not select.select([self._channel], [], [], _TICK_SECONDS)[0]:
                 self._waiting()
                 self._enforce_caps(time.perf_counter() - started)
-            report = _REPORT.decode(protocol.receive(self._channel, 1 << 20))
+            report = _REPORT.decode(protocol.receive(self._channel, MAX_REPORT_BYTES))
         except EOFError as error:
             raise self._death() from error
         except (msgspec.DecodeError, TimeoutError) as error:
@@ -107,9 +121,9 @@ class RunnerClient:
     def _death(self) -> CandidateFault:
         code, log = self.close(), read_log(self.folder / LOG)
         how = f"was ended by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
-        place = re.search(r'File "model\.py", line (\d+)', log)
+        place = re.search(r'File "(?:.*/)?((?:model|kernel)\.py)", line (\d+)', log)
         last_words = log.partition("Fatal Python error")[0].strip()[-300:]
-        reason = f"the process {how}{f' at model.py:{place[1]}' if place else ''}"
+        reason = f"the process {how}{f' at {place[1]}:{place[2]}' if place else ''}"
         if code == -signal.SIGKILL:
             return KilledError("crashed", reason)
         return CandidateFault("crashed", f"{reason}: {last_words}" if last_words else reason)

@@ -15,13 +15,14 @@ import msgspec
 
 from kerneltui.judge import protocol
 from kerneltui.judge.confinement import PROBLEM_FOLDER, enter_sandbox
-from kerneltui.judge.worker.runner.server import serve
+from kerneltui.judge.worker.runner.server import keep_log, serve
+from kerneltui.judge.worker.runner.triton.compiler import serve_compiler
 from kerneltui.sandbox import confine
 from kerneltui.sandbox.access import Access
 from kerneltui.sandbox.loaded import loaded_access
 from kerneltui.sandbox.process import signal_group
 
-_Request = str | int  # the folder of a new runner, or the id of one to end
+_Request = tuple[str, bool] | int  # a new runner's folder and whether it only compiles, or the id of one to end
 
 
 class ForkServer:
@@ -44,11 +45,11 @@ class ForkServer:
                 os._exit(0)
         theirs.close()
 
-    def fork(self, folder: Path, shared_file: int | None) -> tuple[int, socket.socket]:
+    def fork(self, folder: Path, shared_file: int | None, compiler: bool) -> tuple[int, socket.socket]:
         """A new runner's id and socket. It leads its process group, and may write only in `folder`."""
         ours, theirs = socket.socketpair()
         with theirs:
-            return self._ask(str(folder), [theirs.fileno(), *([shared_file] if shared_file else [])]), ours
+            return self._ask((str(folder), compiler), [theirs.fileno(), *([shared_file] if shared_file else [])]), ours
 
     def end(self, pid: int) -> int:
         """End a runner with all that it started, and return its exit code."""
@@ -66,10 +67,10 @@ def _serve(channel: socket.socket, setup: protocol.Setup, access: Access) -> Non
     with suppress(ConnectionError):
         while (received := socket.recv_fds(channel, 8192, 2))[0]:
             request, files = msgspec.json.decode(received[0], type=_Request), received[1]
-            if isinstance(request, str):
+            if isinstance(request, tuple):
                 if not (answer := os.fork()):
                     channel.close()
-                    _become_runner(setup, access, Path(request), files)
+                    _become_runner(setup, access, Path(request[0]), request[1], files)
                 with suppress(OSError):  # both sides set the group, so that it is there whichever runs first
                     os.setpgid(answer, answer)
                 runners.add(answer)
@@ -88,13 +89,18 @@ def _end(pid: int) -> int:
     return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
 
 
-def _become_runner(setup: protocol.Setup, access: Access, folder: Path, files: list[int]) -> NoReturn:
+def _become_runner(setup: protocol.Setup, access: Access, folder: Path, compiler: bool, files: list[int]) -> NoReturn:
     try:
         os.setpgid(0, 0)
         confine.die_with_parent()
         scratch = Path(setup.scratch)
         enter_sandbox(setup.spec, folder, access | loaded_access(scratch) | Access((str(scratch / PROBLEM_FOLDER),)))
-        serve(socket.socket(fileno=files[0]), setup.spec.target, folder, files[1] if files[1:] else None)
+        channel = socket.socket(fileno=files[0])
+        keep_log(folder)
+        if compiler:
+            serve_compiler(channel, folder)
+        else:
+            serve(channel, setup.spec.target, folder, files[1] if files[1:] else None)
     except BaseException:
         traceback.print_exc()
     finally:

@@ -16,6 +16,7 @@ from kerneltui.records.base import Record
 from kerneltui.records.verdict import KernelInfo, Outcome
 
 LOG = "runner.log"
+MAX_REPORT_BYTES = 8 << 20
 
 
 @dataclass(frozen=True)
@@ -99,7 +100,21 @@ class ReleaseMemory:
     pass
 
 
-Order = Attach | StandIn | Load | Instantiate | Overwrite | Call | Profile | Weigh | ReleaseMemory
+@dataclass(frozen=True)
+class ForceConfig:
+    """Have each autotuned Triton kernel take its configuration at that place. With None they choose again."""
+
+    place: int | None
+
+
+@dataclass(frozen=True)
+class Compile:
+    """The only order to a compiler: answer the request in its folder."""
+
+
+Order = (
+    Attach | StandIn | Load | Instantiate | Overwrite | Call | Profile | Weigh | ReleaseMemory | ForceConfig | Compile
+)
 
 
 class Report(Record, kw_only=True):
@@ -117,3 +132,6 @@ class Report(Record, kw_only=True):
     kernels: tuple[KernelInfo, ...] = ()
     backward_calls: int = 0  # among `own_calls`
     peak_bytes: int | None = None
+    configs: int = 0  # of the autotuned Triton kernel that has most
+    forced_configs: str = ""
+    compile: bytes = b""  # with this, it is no report yet: the runner waits for the answer, and then goes on

@@ -12,6 +12,7 @@ from types import ModuleType
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 
 from kerneltui.build.compiler import short_name
 from kerneltui.judge.worker.common.tensors import map_tensors
@@ -24,9 +25,9 @@ class Meter:
         self.calls = 0
         self.nanoseconds = 0
         self.off = False
-        self._triton_names: set[str] = set()
+        self.triton_spills: dict[str, int] = {}  # in bytes, of each Triton kernel of its own as it was last launched
 
-    def _metered(self, function: Callable[..., Any], instead: Callable[..., Any]) -> Callable[..., Any]:
+    def metered(self, function: Callable[..., Any], instead: Callable[..., Any]) -> Callable[..., Any]:
         def call(*arguments: Any, **options: Any) -> Any:
             self.calls += 1
             started = perf_counter_ns()
@@ -40,7 +41,7 @@ class Meter:
         switch_off = _on_copies if returns_tensors else _skipped
         for name, function in list(vars(module).items()):
             if callable(function) and not isinstance(function, type):
-                setattr(module, name, self._metered(function, switch_off(function)))
+                setattr(module, name, self.metered(function, switch_off(function)))
         return module
 
     def meter_frameworks(self, source: str, folder: Path) -> None:
@@ -51,16 +52,6 @@ class Meter:
 
             for name in ("load_inline", "load"):
                 setattr(cpp_extension, name, self._metering(getattr(cpp_extension, name)))
-        if "triton" in source:
-            from triton.runtime.jit import JITFunction
-
-            launch = self._metered(JITFunction.run, lambda *arguments, **options: None)
-
-            def run(function: Any, *arguments: Any, **options: Any) -> Any:
-                self._triton_names.add(function.fn.__name__)
-                return launch(function, *arguments, **options)
-
-            JITFunction.run = run
 
     def _meter_libraries(self, folder: Path) -> None:
         """Those that it makes in its own folder and opens with ctypes, as an exported KernelBench file does."""
@@ -70,7 +61,7 @@ class Meter:
             open_library(library, name, *arguments, **options)
             if name and Path(os.fsdecode(name)).is_relative_to(folder):
                 kind = library._FuncPtr
-                kind.__call__ = self._metered(kind.__call__, _skipped(kind.__call__))
+                kind.__call__ = self.metered(kind.__call__, _skipped(kind.__call__))
 
         ctypes.CDLL.__init__ = opened  # type: ignore[method-assign, assignment]
 
@@ -95,6 +86,7 @@ class Meter:
                 launches.setdefault(event["name"], []).append(event)
         binaries = b"".join(path.read_bytes() for path in folder.rglob("*.so") if "triton" not in str(path))
         kernels = [_summary(name, runs, self._owns(name, binaries), device) for name, runs in launches.items()]
+        kernels = [replace(kernel, spill_bytes=self.triton_spills.get(kernel.name)) for kernel in kernels]
         return tuple(sorted(kernels, key=lambda kernel: -(kernel.time_ms or 0)))
 
     def _owns(self, signature: str, binaries: bytes) -> bool:
@@ -104,7 +96,7 @@ class Meter:
             return False
         last = name.rpartition("::")[2]
         return (
-            last in self._triton_names or f"{len(last)}{last}".encode() in binaries or f"{last}\0".encode() in binaries
+            last in self.triton_spills or f"{len(last)}{last}".encode() in binaries or f"{last}\0".encode() in binaries
         )
 
 

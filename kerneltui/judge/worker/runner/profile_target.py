@@ -16,6 +16,8 @@ from kerneltui.judge.worker.common import loading
 from kerneltui.judge.worker.common.step import Step
 from kerneltui.judge.worker.common.step_requests import fresh_request, trainable_in, usual_request
 from kerneltui.judge.worker.common.tensors import map_tensors
+from kerneltui.judge.worker.runner.triton import hooks
+from kerneltui.judge.worker.runner.triton.cache import CompileCache
 from kerneltui.problem.points import awkward_point, timed_points
 from kerneltui.runtime.weights import give_weights, pair, weights_of
 
@@ -35,6 +37,9 @@ def main() -> None:
         for point in sanitized
     ]
     problem = loading.run_problem(folder / "problem", sizes)  # last, so that `import problem` gives this one
+    if hooks.may_use_triton(folder / "candidate"):
+        hooks.compile_through(CompileCache().get)
+        hooks.Autotuning()
     loading.load_kernel(folder / "candidate", "cuda")
     kind = loading.run_candidate(folder / "candidate").ModelNew
     model = loading.build_model(kind, problem, 0, device, spec.backward)

@@ -5,6 +5,7 @@ import os
 import pickle
 import socket
 import sys
+import threading
 import traceback
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -16,6 +17,7 @@ import torch
 
 from kerneltui.build.candidate import MODEL_FILE
 from kerneltui.build.compiler import first_errors
+from kerneltui.build.languages import TRITON
 from kerneltui.judge import protocol
 from kerneltui.judge.worker.common import loading, tensors
 from kerneltui.judge.worker.common.faults import CandidateFault, is_out_of_memory
@@ -24,8 +26,10 @@ from kerneltui.judge.worker.runner.call import Caller
 from kerneltui.judge.worker.runner.instance import CandidateInstance
 from kerneltui.judge.worker.runner.messages import (
     LOG,
+    MAX_REPORT_BYTES,
     Attach,
     Call,
+    ForceConfig,
     Instantiate,
     Load,
     Order,
@@ -37,6 +41,7 @@ from kerneltui.judge.worker.runner.messages import (
     Weigh,
 )
 from kerneltui.judge.worker.runner.own_kernels import Meter
+from kerneltui.judge.worker.runner.triton import faults, hooks
 from kerneltui.records.hardware import TargetName
 from kerneltui.text import scrub
 
@@ -44,9 +49,10 @@ from kerneltui.text import scrub
 class Runner:
     """Orders come in a fixed sequence: Attach, StandIn and its calls, Load, Instantiate, and then any."""
 
-    def __init__(self, target: TargetName, folder: Path, shared_file: int | None) -> None:
+    def __init__(self, target: TargetName, folder: Path, shared_file: int | None, channel: socket.socket) -> None:
         self._target, self._backend, self._folder, self._shared_file = target, BACKENDS[target](), folder, shared_file
-        self._meter = Meter()
+        self._meter, self._channel, self._asking = Meter(), channel, threading.Lock()
+        self._autotuning: hooks.Autotuning | None = None
         self._attached: tuple[torch.Tensor, Caller] | None = None  # with the inbox
         self._make: Callable[[int], torch.nn.Module] | None = None
         self._model: CandidateInstance | Callable[..., Any] | None = None
@@ -75,6 +81,9 @@ class Runner:
                 backend.synchronize()
             case Call() as call, (_, caller), CandidateInstance() as instance:
                 report = caller.call(instance, instance.weights, call)
+                if tuning := self._autotuning:
+                    taken = "; ".join(f"{name} at {config}" for name, config in tuning.taken.items())
+                    report = msgspec.structs.replace(report, configs=tuning.most, forced_configs=taken)
                 return msgspec.structs.replace(report, changed_weights=call.watched and instance.changed_weights())
             case Call() as call, (_, caller), stand_in if stand_in:
                 return caller.call(stand_in, [], call)
@@ -82,6 +91,8 @@ class Runner:
                 return self._profile(instance, caller.inputs(inputs))
             case Weigh(inputs), (_, caller), CandidateInstance() as instance:
                 return self._weigh(instance, caller.inputs(inputs))
+            case ForceConfig(place), _, _ if self._autotuning:
+                self._autotuning.forced, self._autotuning.taken = place, {}
             case ReleaseMemory(), attached, _:
                 if attached:
                     attached[1].release_outputs()
@@ -95,7 +106,12 @@ class Runner:
         if order.withheld:
             sys.modules[problem.__name__] = _without(problem, order.withheld)
         try:
-            if kernel := loading.load_kernel(self._folder, self._target):
+            if hooks.may_use_triton(self._folder):
+                hooks.compile_through(self._ask_to_compile)
+                hooks.meter_launches(self._meter, self._folder)
+                self._autotuning = hooks.Autotuning()
+            kernel = loading.load_kernel(self._folder, self._target)
+            if kernel and not (self._folder / TRITON.kernel_file).exists():
                 self._meter.meter_module(kernel)
             self._meter.meter_frameworks((self._folder / MODEL_FILE).read_text(encoding="utf-8"), self._folder)
             kind = getattr(loading.run_candidate(self._folder), "ModelNew", None)
@@ -103,11 +119,25 @@ class Runner:
             raise
         except Exception as error:
             built = Path(traceback.extract_tb(error.__traceback__)[-1].filename).name == "cpp_extension.py"
-            reason = first_errors(scrub(str(error))) if built else loading.explain(error, MODEL_FILE)
+            reason = (
+                first_errors(scrub(str(error)))
+                if built
+                else faults.compile_fault(error, self._folder) or faults.explain(error)
+            )
             raise CandidateFault("build_failed", reason) from error
         if not (isinstance(kind, type) and issubclass(kind, torch.nn.Module)):
             raise CandidateFault("build_failed", "model.py must define `class ModelNew`, a torch.nn.Module")
         self._make = lambda seed: loading.build_model(kind, problem, seed, self._backend.device)
+
+    def _ask_to_compile(self, request: bytes) -> bytes:
+        """Called in the midst of an order, also from autograd's thread. Others may get the device meanwhile."""
+        if len(message := msgspec.msgpack.encode(Report(compile=request))) > MAX_REPORT_BYTES:
+            return b""
+        if torch.cuda.is_initialized() and not torch.cuda.is_current_stream_capturing():
+            torch.cuda.current_stream().synchronize()
+        with self._asking:
+            self._channel.sendall(protocol.frame(message))
+            return protocol.receive(self._channel)
 
     def _profile(self, instance: CandidateInstance, inputs: Any) -> Report:
         self._backend.start_clock(lambda: None)
@@ -137,23 +167,28 @@ def _without(problem: ModuleType, withheld: Mapping[str, str]) -> ModuleType:
     return shown
 
 
-def serve(channel: socket.socket, target: TargetName, folder: Path, shared_file: int | None) -> None:
-    """The whole life of a runner, from just after the fork."""
+def keep_log(folder: Path) -> None:
     log = os.open(folder / LOG, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW, 0o600)
     os.dup2(log, 1)
     os.dup2(log, 2)
     faulthandler.enable(2, all_threads=False)
+
+
+def serve(channel: socket.socket, target: TargetName, folder: Path, shared_file: int | None) -> None:
+    """The whole life of a runner, from just after the fork."""
     torch.set_grad_enabled(False)
     runner = None
     while True:
         try:
-            runner = runner or Runner(target, folder, shared_file)
+            runner = runner or Runner(target, folder, shared_file, channel)
             report = runner.obey(pickle.loads(protocol.receive(channel)))
         except CandidateFault as fault:
             report = Report(fault=(fault.outcome, fault.reason), out_of_memory=is_out_of_memory(fault))
         except BaseException as error:
+            uncompiled = faults.compile_fault(error, folder)
             report = Report(
-                fault=("crashed", loading.explain(error, MODEL_FILE)), out_of_memory=is_out_of_memory(error)
+                fault=("build_failed", uncompiled) if uncompiled else ("crashed", faults.explain(error)),
+                out_of_memory=is_out_of_memory(error),
             )
         channel.sendall(protocol.frame(msgspec.msgpack.encode(report)))
         if runner is None:

@@ -6,8 +6,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from kerneltui.hardware.locks import DeviceLock
 from kerneltui.judge.worker.device.interface import Backend
 from kerneltui.judge.worker.runner.client import RunnerClient
+from kerneltui.judge.worker.runner.compile_service import CompileService
 from kerneltui.judge.worker.runner.forkserver import ForkServer
 from kerneltui.judge.worker.runner.messages import Attach, ReleaseMemory
 
@@ -33,10 +35,12 @@ class RunnerSupply:
         shared: SharedMemory,
         memory_limit: int,
         waiting: Callable[[], None],
+        lock: DeviceLock,
         ahead: bool,
     ) -> None:
         self._server, self._scratch, self._shared = server, scratch, shared
         self._memory_limit, self._waiting, self._ahead = memory_limit, waiting, ahead
+        self._lock = lock
         self._numbers = itertools.count()
         self._spare: RunnerClient | None = None
         self._ending: list[tuple[RunnerClient, bool]] = []  # each with whether its folder stays
@@ -73,4 +77,15 @@ class RunnerSupply:
 
     def _fork(self, name: str = "") -> RunnerClient:
         folder = self._scratch / (name or f"run-{next(self._numbers)}")
-        return RunnerClient(self._server, folder, self._shared.file, self._memory_limit, self._waiting)
+        service = CompileService(self._fork_compiler, self._unlocked)
+        return RunnerClient(self._server, folder, self._shared.file, self._memory_limit, self._waiting, service)
+
+    def _fork_compiler(self) -> RunnerClient:
+        folder = self._scratch / f"compile-{next(self._numbers)}"
+        return RunnerClient(self._server, folder, None, self._memory_limit, self._waiting, None)
+
+    @contextmanager
+    def _unlocked(self) -> Iterator[None]:
+        self.settle()
+        with self._lock.held("free"):
+            yield

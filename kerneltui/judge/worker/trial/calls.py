@@ -135,6 +135,9 @@ class Calls:
     def weighed(self) -> Report:
         return self._runner.ask(messages.Weigh(self._put(self.reference.draw().inputs)))
 
+    def force_config(self, place: int | None) -> None:
+        self._runner.ask(messages.ForceConfig(place))
+
     def outside_clock(self, report: Report) -> float:
         """The part of the last call that the worker's own clock saw and the runner's did not."""
         return 1000 * self._runner.last_seconds - report.reading.ms

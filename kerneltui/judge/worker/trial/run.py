@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from kerneltui.judge.worker.trial import own_work, training
+from kerneltui.judge.worker.trial import autotuned, own_work, training
 from kerneltui.judge.worker.trial.across_sizes import RangeChecks
 from kerneltui.judge.worker.trial.calls import Calls
 from kerneltui.judge.worker.trial.timed import time_candidate
@@ -36,6 +36,8 @@ def run_trial(calls: Calls, found: Findings, thorough: bool) -> None:
     finally:
         found.allclose = values.allclose
     reports = (values.variations(thorough) if isinstance(values, RangeChecks) else values.variations()) or [first]
+    if first.configs > 1:
+        autotuned.check_each_config(calls, first.configs)
     calls.record(Check("memory", "passed"))
     found.keeps_weights, found.changes_weights = calls.keeps_weights, calls.changes_weights
     if required:
