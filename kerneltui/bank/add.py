@@ -1,20 +1,22 @@
 """Writes a session's winning line, and its instructive side branches, into a bank folder."""
 
+import asyncio
 import hashlib
 import json
+import math
 import re
 import shutil
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from pathlib import Path
 
 import msgspec
 
-from kerneltui.bank.entries import EntryFacts, folders_of, read_folders, user_bank
-from kerneltui.bank.pruned import source_digest
+from kerneltui.bank.entries import BankKernel, EntryFacts, folders_of, read_folders, user_bank
+from kerneltui.bank.pruned import pruned_kernels, source_digest
 from kerneltui.bank.task import KernelTask, task_of
 from kerneltui.build.candidate import save_candidate
-from kerneltui.build.directives import bake, parse_directives
+from kerneltui.build.directives import bake, parse_directives, without_tuning
 from kerneltui.hardware.targets import TARGETS
 from kerneltui.policy.history import best_of
 from kerneltui.records.candidate import Candidate, is_triton
@@ -58,7 +60,10 @@ def side_branches(session: Session, line: list[Branch], count: int) -> list[Bran
 async def add_to_bank(
     file: SessionFile, session: Session, root: Path | None = None, sides: int = 0, ends: Sequence[str] = ()
 ) -> list[Path]:
-    """Add the lines that end in `ends`, or in the best. Returns the new entries: none is added twice for a task."""
+    """Add the lines that end in `ends`, or in the best. Returns the entries that it wrote.
+
+    No kernel is added twice for a task, not even with other tuned values. Faster ones replace those of its entry.
+    """
     if not (ends := ends or ([session.best] if session.best else [])):
         raise InputError(f"{file.name} has no correct branch to add")
     for end in ends:
@@ -73,11 +78,8 @@ async def add_to_bank(
     target, folder = session.config.target, _folder(session.problem, root)
     bank = read_folders([folder] if root else folders_of(session.problem), target)
     task = task_of(session.problem, session.config)
-    known = {
-        source_digest(entry.candidate): name
-        for name, entry in bank.entries.items()
-        if _as(task, entry.candidate) == entry.facts.task
-    }
+    known = [entry for entry in bank.entries.values() if _as(task, entry.candidate) == entry.facts.task]
+    pruned = await asyncio.to_thread(pruned_kernels)
     names: dict[str, str] = {}  # by idea
     added = []
     for branch in chosen:
@@ -86,13 +88,33 @@ async def add_to_bank(
         candidate = Candidate(stored.model, _labelled(bake(stored.kernel, stored.tune), session))
         if not (candidate.kernel or candidate.in_triton):  # a load_inline file is no bank entry
             continue
-        if (digest := source_digest(candidate)) not in known:
-            above = [names[b.idea] for b in session.lineage(branch.id) if b.idea in names and b.idea != branch.idea]
-            known[digest] = f"{_slug(session.ideas[branch.idea].title)}_{digest[:4]}{_suffix(task)}"
-            added.append(folder / target / known[digest])
-            _write(added[-1], session, candidate, _facts(session, task, branch, above[-1] if above else None))
-        names[branch.idea] = known[digest]
-    return added
+        above = [names[b.idea] for b in session.lineage(branch.id) if b.idea in names and b.idea != branch.idea]
+        facts = _facts(session, task, branch, above[-1] if above else None)
+        name = f"{_slug(facts.title)}_{source_digest(candidate)[:4]}{_suffix(task)}"
+        if (entry := _merged(BankKernel(name, facts, candidate), known, pruned.keys())) not in known:
+            known = [*(other for other in known if other.name != entry.name), entry]
+            added.append(folder / target / entry.name)
+            _write(added[-1], session, entry.candidate, entry.facts)
+        names[branch.idea] = entry.name
+    return list(dict.fromkeys(added))
+
+
+def _merged(new: BankKernel, known: Sequence[BankKernel], pruned: Set[str]) -> BankKernel:
+    """The entry that stands for a kernel: itself, or one that differs at most in tuned values, with the faster ones."""
+    digest, code = source_digest(new.candidate), _untuned_digest(new.candidate)
+    twins = {source_digest(entry.candidate): entry for entry in known if _untuned_digest(entry.candidate) == code}
+    if digest in twins:
+        return twins[digest]
+    offered = (entry for key, entry in twins.items() if key not in pruned)
+    if not (twin := max(offered, key=lambda entry: entry.facts.speedup or 0.0, default=None)):
+        return new
+    if twin.facts.device == new.facts.device and (new.facts.speedup or 0.0) > (twin.facts.speedup or math.inf):
+        return BankKernel(twin.name, msgspec.structs.replace(twin.facts, speedup=new.facts.speedup), new.candidate)
+    return twin
+
+
+def _untuned_digest(candidate: Candidate) -> str:
+    return source_digest(Candidate(candidate.model, without_tuning(candidate.kernel)))
 
 
 def _as(task: KernelTask, candidate: Candidate) -> KernelTask:
@@ -144,7 +166,11 @@ def _write(path: Path, session: Session, candidate: Candidate, facts: EntryFacts
         fields = {key: value for key, value in msgspec.structs.asdict(facts).items() if value}
         lines = (f"{key} = {_toml(value)}\n" for key, value in fields.items())
         (draft / path.name / "entry.toml").write_text("".join(lines).replace("\x7f", ""), encoding="utf-8")
-        (draft / path.name).rename(path)
+        if path.exists():  # it takes other tuned values
+            for written in (draft / path.name).iterdir():
+                written.replace(path / written.name)
+        else:
+            (draft / path.name).rename(path)
     finally:
         shutil.rmtree(draft)
 

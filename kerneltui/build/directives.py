@@ -94,6 +94,11 @@ def bake(kernel: str, chosen: Mapping[str, str]) -> str:
     return _lines(kernel).sub(reorder, kernel)
 
 
+def without_tuning(kernel: str) -> str:
+    """The source with only the macros' names on its `// tune:` lines, so the same for every tuning of it."""
+    return _lines(kernel).sub(lambda line: line[0].partition("=")[0] if line["kind"] == "tune" else line[0], kernel)
+
+
 def misfit(kernel: str, device: Device) -> str | None:
     """Why the kernel cannot run on the device. `sm_90` means that or later, `sm_90a` exactly that."""
     needs = next((_text(line) for line in _lines(kernel).finditer(kernel) if line["kind"] == "arch"), "")

@@ -108,6 +108,17 @@ async def test_a_line_is_added_once_mended_and_tuned_with_its_side_branches(new,
     assert [by_title[f"idea {n}"].facts.parent for n in (1, 2, 3, 4)] == [None, None, root.name, root.name]
 
 
+async def test_tunings_of_one_kernel_are_one_entry_with_the_fastest_values(new, author, tmp_path):
+    author.write = lambda prompt: code("tune: A = 1, 3, 2")
+    search = await new(rounds=1, ideas=1)
+    session = await search.run()
+    async with await SessionFile.open(search.path) as file:
+        written = [await add_to_bank(file, session, tmp_path / "bank", ends=[end]) for end in ("b1", "b2", "b3", "b2")]
+    [entry] = read_folders([tmp_path / "bank" / "twice"], "cpu").entries.values()
+    assert entry.candidate.kernel.startswith("// tune: A = 3, 1, 2") and entry.facts.speedup == 3
+    assert [[path.name for path in paths] for paths in written] == [[entry.name], [entry.name], [], []]
+
+
 async def test_the_user_s_own_kernel_seeds_round_0_even_if_the_bank_is_faster(new):
     add_entry("fast", None, "speed: 9")
     add_entry("mine", None, "speed: 0.2")

@@ -81,7 +81,7 @@ class Prompter:
         idea = self._session.ideas[branch.idea]
         base = written_from(self._session, branch)
         shown = [base, *(self._session.branches[donor] for donor in donors.named(self._session, idea))]
-        texts = [await self._file.text(one.source.kernel) for one in shown if one and one.source]
+        texts = [await self._file.text(one.source.kernel or one.source.model) for one in shown if one and one.source]
         text = "\n".join([idea.title, idea.rationale, *texts])
         names = reference_choice.for_code(*self._kind_of_work(), text, planned=bool(idea.rationale))
         task: Task = "repair" if branch.kind == "repair" else "write"
