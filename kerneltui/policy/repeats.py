@@ -25,9 +25,10 @@ def near_twin(idea: Idea, title: str, rationale: str) -> bool:
     first, second = _words(idea.title), _words(title)
     if all(any(map(str.isdigit, word)) for word in first ^ second):
         return first == second
+    if len(first & second) < max(TWIN_WORDS, TWIN_TITLE * min(len(first), len(second))):
+        return False
     plan, other = _words(idea.rationale), _words(rationale)
-    titles_agree = len(first & second) >= max(TWIN_WORDS, TWIN_TITLE * min(len(first), len(second)))
-    return titles_agree and len(plan & other) >= TWIN_PLAN * len(plan | other)
+    return len(plan & other) >= TWIN_PLAN * len(plan | other)
 
 
 def _words(title: str) -> set[str]:

@@ -26,6 +26,8 @@ PIPELINE = "tma bulk mbarrier"
         (90, THIN, "pad the rows for tensor cores", f"wgmma {PIPELINE} mma cp_async"),
         (90, DENSE, "fuse the epilogue", f"wgmma {PIPELINE} mma cp_async"),
         (90, DENSE, 'asm("wgmma.mma_async.sync");', f"wgmma {PIPELINE}"),
+        (90, DENSE, "replace mma.sync by warpgroup MMA", f"wgmma {PIPELINE} mma cp_async"),
+        (90, NONE, "no product was counted, but wgmma would do", f"wgmma {PIPELINE}"),
         (90, DENSE | {"convolution"}, "mma.sync, then PDL", "convolution mma cp_async dependent_launch"),
         (80, DENSE, "wgmma fed by TMA", "mma cp_async"),
         (0, DENSE, "tensor cores", ""),

@@ -95,7 +95,7 @@ async def test_the_bank_keeps_tasks_apart_and_judges_each_as_it_was_found(new, a
     monkeypatch.setattr("kerneltui.control.rejudge_bank.Services", lambda: doubles)
     doubles, specs = Sized(), []
     monkeypatch.setattr(doubles, "judges", lambda spec, *_: specs.append(spec) or Doubles.judges(doubles, spec, *_))
-    groups = await judge_bank([load_problem(str(problem))], "cpu", 1, None, print)
+    groups = await judge_bank([load_problem(str(problem))], "cpu", 1, None, print, {})
     assert [KernelTask(spec.problem.ranges, spec.backward, spec.frozen) for spec in specs] == tasks
     assert [group[0].as_json()["speedup_strongest"] for group in groups] == [pytest.approx(1.6)] * 3
 

@@ -16,7 +16,7 @@ class Reference(Record):
 # In the order in which they are shown. The likeliest come first, so that more prompts begin alike and are cached.
 REFERENCES = {
     "convolution": Reference("", needs="convolution"),
-    "wgmma": Reference(r"wgmma|gmma|m64n\d", (90, 90), ("tma",), "products"),
+    "wgmma": Reference(r"gmma|m64n\d|warp.?group.{0,20}(mma|product|multipl|tensor)", (90, 90), ("tma",)),
     "tma": Reference(r"\btma|_tma|tensor.?map|bulk.tensor|multicast", (90, 9999), ("bulk",)),
     "bulk": Reference(r"bulk", (90, 9999), ("mbarrier",)),
     "mbarrier": Reference(r"mbar|expect.tx|warp.speciali|producer", (80, 9999)),
@@ -26,7 +26,7 @@ REFERENCES = {
     "dependent_launch": Reference(r"griddep|dependent.launch|programmatic|\bpdl\b", (90, 9999)),
 }
 _PRODUCTS = ("wgmma", "mma")
-_TENSOR_CORES = re.compile(r"tensor.?core|warpgroup", re.I)
+_TENSOR_CORES = re.compile(r"tensor.?core", re.I)
 
 
 def for_ideas(sm: int, traits: Set[str]) -> list[str]:
@@ -39,11 +39,11 @@ def for_code(sm: int, traits: Set[str], text: str, planned: bool) -> list[str]:
 
     A missing reference costs a wrong kernel and a spare one only its tokens, so doubt decides for it.
     """
-    names = {name for name, reference in REFERENCES.items() if not planned or re.search(reference.words, text, re.I)}
+    names = {name for name, reference in REFERENCES.items() if re.search(reference.words, text, re.I)}
+    if not planned:
+        names |= {name for name in REFERENCES if "products" in traits or name not in _PRODUCTS}
     if not _usable(names & set(_PRODUCTS), sm, traits) and ("dense products" in traits or _TENSOR_CORES.search(text)):
         names |= set(_PRODUCTS)
-    if not planned and "products" not in traits:
-        names.discard("mma")
     for name, reference in REFERENCES.items():
         names |= set(reference.brings if _usable(names & {name}, sm, traits) else ())
     return _usable(names, sm, traits)
