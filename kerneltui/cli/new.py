@@ -4,12 +4,13 @@ import os
 import shlex
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, get_args
 
 import click
 
 from kerneltui.cli.common.options import TARGET, complete_problem, confirm_url, range_option
 from kerneltui.records.errors import InputError
+from kerneltui.records.hardware import LanguageName
 
 if TYPE_CHECKING:
     from kerneltui.hardware.targets import AskedTarget
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 @click.argument("path", type=click.Path(path_type=Path))
 @click.option("--for", "problem", metavar="PROBLEM", shell_complete=complete_problem, help="Write a candidate for it.")
 @click.option("--target", type=TARGET, default="auto", help="The candidate's target.")
+@click.option("--language", type=click.Choice(get_args(LanguageName)), help="The candidate's. [default: the target's]")
 @click.option("--set", "sets", multiple=True, metavar="NAME=VALUE", help="Override a size of the problem.")
 @range_option
 @click.option("--backward", is_flag=True, help="For training: a candidate gets an autograd.Function.")
@@ -26,6 +28,7 @@ def command(
     path: Path,
     problem: str | None,
     target: "AskedTarget",
+    language: LanguageName | None,
     sets: tuple[str, ...],
     ranges: tuple[str, ...],
     backward: bool,
@@ -36,9 +39,9 @@ def command(
     runs once, to learn the shapes of its inputs, weights and outputs. Nothing is overwritten.
     """
     if problem is not None:
-        _new_candidate(path.expanduser(), problem, target, sets, ranges, backward)
-    elif sets or target != "auto":
-        raise InputError("--target and --set describe a candidate, so they need --for PROBLEM")
+        _new_candidate(path.expanduser(), problem, target, language, sets, ranges, backward)
+    elif sets or language or target != "auto":
+        raise InputError("--language, --target and --set describe a candidate, so they need --for PROBLEM")
     else:
         _new_problem(path.expanduser(), ranges, backward)
 
@@ -55,12 +58,19 @@ def _new_problem(path: Path, ranges: tuple[str, ...], backward: bool) -> None:
 
 
 def _new_candidate(
-    folder: Path, spec: str, asked: "AskedTarget", sets: tuple[str, ...], ranges: tuple[str, ...], backward: bool
+    folder: Path,
+    spec: str,
+    asked: "AskedTarget",
+    language: LanguageName | None,
+    sets: tuple[str, ...],
+    ranges: tuple[str, ...],
+    backward: bool,
 ) -> None:
     import asyncio
 
     from kerneltui.build.candidate import MODEL_FILE
-    from kerneltui.build.languages import LANGUAGES, language_for
+    from kerneltui.build.languages import LANGUAGES, language_named
+    from kerneltui.build.languages.choice import choose_target_for
     from kerneltui.cli.starters import candidate_starter
     from kerneltui.hardware.targets import TARGETS, choose_target
     from kerneltui.judge.interface import JudgeSpec
@@ -68,12 +78,12 @@ def _new_candidate(
     from kerneltui.problem.source import load_problem
     from kerneltui.records.problem import Baseline
 
-    if folder.suffix in (".py", *(Path(language.kernel_file).suffix for language in LANGUAGES)):
+    if folder.suffix in (".py", *(Path(one.kernel_file).suffix for one in LANGUAGES)):
         raise InputError(f"a candidate is a folder of two files, so give a folder, such as {folder.with_suffix('')}")
     needs_card = asked != "auto" and TARGETS[asked].uses_card  # its starter can be written without one
     here = choose_target("auto" if needs_card else asked)[0]
-    target = here if asked == "auto" else asked
-    _refuse_existing(folder / name for name in (language_for(target).kernel_file, MODEL_FILE))
+    target = choose_target_for(language, asked, elsewhere=True)[0] if language else here if asked == "auto" else asked
+    _refuse_existing(folder / name for name in (language_named(language, target).kernel_file, MODEL_FILE))
     problem, data_dir = load_problem(spec, sets, confirm=confirm_url, ranges=ranges)
 
     async def measure() -> Baseline:
@@ -84,7 +94,7 @@ def _new_candidate(
             await pool.close()
 
     click.echo(f"Running {problem.name} once to learn its shapes…", err=True)
-    files = candidate_starter(problem.name, asyncio.run(measure()), target, backward)
+    files = candidate_starter(problem.name, asyncio.run(measure()), target, backward, language)
     _write({folder / name: text for name, text in files.items()})
     flags = "".join(f" --set {shlex.quote(size)}" for size in sets)
     flags += "".join(f" --range {shlex.quote(span)}" for span in ranges) + " --backward" * backward

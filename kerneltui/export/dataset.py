@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from kerneltui.build.directives import bake
+from kerneltui.build.languages import language_of
 from kerneltui.export.ledger import improves
 from kerneltui.export.request import ExportFiles, ExportRequest, Only, find_branch, standing
 from kerneltui.problem.ranges import describe_ranges, judged_ranges
@@ -90,6 +91,7 @@ async def _outcome(file: SessionFile, session: Session, branch: Branch | None) -
             "kernel": bake(candidate.kernel, candidate.tune) if candidate else "",
             "model": candidate.model if candidate else "",
         },
+        "language": language_of(candidate, session.config.target).name if candidate else "",
         "verdict": label,
         "reason": _REASONS.get(label, verdict.reason) if verdict else "",
         "speedup_strongest": session.strongest.speedup(timing) if timing and session.strongest else None,

@@ -59,7 +59,7 @@ async def module_files(result: ChosenBranch) -> dict[str, str | bytes]:
     """All that runs, by its path in the package."""
     sources, facts, device = source_files(result), manifest(result), result.baseline.device
     files: dict[str, str | bytes] = {**runtime_files(), **sources, "__init__.py": _INIT, "check.py": _CHECK}
-    if facts["kernel"] and can_build(device.target):
+    if facts["kernel"] and not facts["triton"] and can_build(device.target):
         arch = build_arch(device) if TARGETS[device.target].uses_card else None
         headers = list(headers_of(result.candidate.kernel).values())
         files[library_name(sources[facts["kernel"]], facts["flags"], arch, headers)] = await _build(result)
@@ -67,6 +67,8 @@ async def module_files(result: ChosenBranch) -> dict[str, str | bytes]:
 
 
 def build_notes(result: ChosenBranch) -> list[str]:
+    if result.candidate.in_triton:
+        return ["It needs Triton, which compiles the kernels at their first call. Without it the package runs PyTorch"]
     unbuilt = result.candidate.kernel and not can_build(result.baseline.device.target)
     return ["This machine has no compiler for the kernel, so the package builds it on first use"] if unbuilt else []
 

@@ -12,7 +12,7 @@ from kerneltui import runtime
 from kerneltui.build.candidate import MODEL_FILE
 from kerneltui.build.directives import bake, parse_directives
 from kerneltui.build.headers import headers_of
-from kerneltui.build.languages import language_for
+from kerneltui.build.languages import language_for, language_of
 from kerneltui.build.prototypes import parse_prototypes
 from kerneltui.export.request import ChosenBranch
 from kerneltui.hardware.targets import TARGETS
@@ -47,7 +47,7 @@ def manifest(result: ChosenBranch) -> dict[str, Any]:
     in_float32 = any(tensor.dtype == "float32" for tensor in (*result.baseline.inputs, *result.baseline.weights))
     directives = parse_directives(candidate.kernel)
     macros = directives.macros(candidate.tune)
-    flags = language_for(device.target).flags(device, macros, directives.flags)
+    flags = [] if candidate.in_triton else language_for(device.target).flags(device, macros, directives.flags)
     return {
         "session": result.name,
         "branch": result.branch.id,
@@ -70,10 +70,11 @@ def manifest(result: ChosenBranch) -> dict[str, Any]:
         "gradients": list(result.baseline.gradients),
         "statistics": list(result.baseline.updated_buffers),
         "tolerance": _tolerance(result),
-        "kernel": language_for(device.target).kernel_file if candidate.kernel else None,
+        "kernel": language_of(candidate, device.target).kernel_file if candidate.kernel else None,
+        "triton": candidate.in_triton,
         "macros": macros,
         "flags": [flag for flag in flags if not flag.startswith("-gencode")],  # that follows the GPU at hand
-        "prototypes": msgspec.to_builtins(parse_prototypes(candidate.kernel)),
+        "prototypes": {} if candidate.in_triton else msgspec.to_builtins(parse_prototypes(candidate.kernel)),
     }
 
 
@@ -113,7 +114,8 @@ def source_files(result: ChosenBranch) -> dict[str, str]:
     problem, candidate, target = result.session.problem, result.candidate, result.baseline.device.target
     files = {MODEL_FILE: candidate.model, MANIFEST_FILE: json.dumps(manifest(result), indent=1) + "\n"}
     if candidate.kernel:
-        files[language_for(target).kernel_file] = bake(candidate.kernel, candidate.tune)
+        files[language_of(candidate, target).kernel_file] = bake(candidate.kernel, candidate.tune)
+    if candidate.kernel and not candidate.in_triton:
         files[language_for(target).unit_file] = language_for(target).unit
     files |= headers_of(candidate.kernel)
     for name, text in problem.files.items():

@@ -49,7 +49,8 @@ async def make(request: ExportRequest) -> ExportFiles:
         f"After `pip install {(out / name).absolute()}`, or with {out} on the Python path: {use}",
         f"Check it: python -m {name}.check",
     ]
-    return as_package(out, name, files, [*first, *notes, *build_notes(blocks[0].result)])
+    built = dict.fromkeys(note for block in blocks for note in build_notes(block.result))
+    return as_package(out, name, files, [*first, *notes, *built])
 
 
 async def _chosen(request: ExportRequest, check: EndToEnd | None) -> list[ChosenBranch]:

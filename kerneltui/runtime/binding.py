@@ -7,10 +7,8 @@ OverflowError, and a failed launch RuntimeError.
 import ast
 import ctypes
 import operator
-import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -70,12 +68,9 @@ def load(path: str, prototypes: Mapping[str, Any], macros: Mapping[str, str], ta
     return module
 
 
-def load_python(path: Path, macros: Mapping[str, str], name: str = "kernel") -> ModuleType:
-    """A kernel.py in Triton, run with its tuned values defined. It becomes the module `name`."""
-    module = sys.modules[name] = ModuleType(name)
-    vars(module).update({macro: _python_value(text) for macro, text in macros.items()}, __file__=str(path))
-    exec(compile(path.read_bytes(), path, "exec"), vars(module))
-    return module
+def python_values(macros: Mapping[str, str]) -> dict[str, object]:
+    """The globals that a kernel.py in Triton starts with: its tuned values."""
+    return {name: _python_value(text) for name, text in macros.items()}
 
 
 def _python_value(text: str) -> object:

@@ -53,9 +53,8 @@ class Evaluator:
     @property
     def can_build(self) -> bool:
         """Where there is a judge there must be a compiler, and the builder says so if there is none."""
-        return self.can_judge or bool(
-            self._session.baseline and self._services.can_build(self._session.baseline.device)
-        )
+        baseline, needs_none = self._session.baseline, self._session.config.language == "triton"
+        return self.can_judge or bool(baseline and (needs_none or self._services.can_build(baseline.device)))
 
     async def open(self) -> Judges:
         """Start the judges and measure the problem, or make sure that this is the hardware it was measured on."""
@@ -119,6 +118,9 @@ class Evaluator:
         journal = self._journal
         assert branch.source
         build = await self._compile(await journal.file.candidate(branch.source))
+        if not self.can_judge and (baseline := self._session.baseline):
+            spec = judge_spec(self._session.problem, self._session.config, journal.local_state.data_dir, self._settings)
+            build = await self._services.rehearse(spec, baseline.device, build)
         events: list[ev.Event] = []
         if not branch.build or (build.failure and not branch.verdict):
             assembly = "" if branch.kind == "tune" else _shortened(build.assembly)

@@ -7,6 +7,7 @@ from kerneltui.build.builder import Builder, can_build
 from kerneltui.build.result import Build
 from kerneltui.judge.interface import JudgeSpec
 from kerneltui.judge.placement import open_pool
+from kerneltui.judge.rehearsal import Rehearsals
 from kerneltui.llm.connect import connect
 from kerneltui.llm.interface import Model
 from kerneltui.records.candidate import Candidate
@@ -57,6 +58,7 @@ class Services:
 
     def __init__(self) -> None:
         self._builders: dict[Device, Builder] = {}
+        self.rehearse = Rehearsals()
 
     def judges(self, spec: JudgeSpec, options: EngineOptions, note: Callable[[str], None]) -> Judges:
         return open_pool(spec, options.gpus, options.ray, note)

@@ -12,6 +12,7 @@ from pathlib import Path
 import pynvml
 
 from kerneltui import paths
+from kerneltui.build.languages import TRITON
 from kerneltui.hardware import nvml
 from kerneltui.hardware.targets import torch_cuda_version, under_wsl
 from kerneltui.records.base import Record
@@ -59,6 +60,8 @@ class Machine(Record):
     nvcc: Tool | None = None
     nvcc_archs: tuple[str, ...] = ()
     cxx: Tool | None = None
+    triton: str = ""
+    triton_lacks: str = ""  # what keeps it from running, with the remedy
     landlock: int = 0
     seccomp: bool = True
     folders: tuple[Folder, ...] = ()
@@ -82,6 +85,8 @@ def read_machine() -> Machine:
         nvcc=_tool(nvcc, r"release ([\d.]+)") if nvcc else None,
         nvcc_archs=tuple(re.findall(r"sm_\d+", _printed(nvcc, "--list-gpu-code"))) if nvcc else (),
         cxx=_tool(cxx, r"(?:\) |version )(\d+\.[\d.]+)") if cxx else None,
+        triton=next((found.version for found in importlib.metadata.distributions(name="triton")), ""),
+        triton_lacks=TRITON.lacks(TRITON.target),
         landlock=landlock_abi(),
         seccomp=_has_seccomp(),
         folders=(

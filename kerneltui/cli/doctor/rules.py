@@ -122,6 +122,13 @@ def nvcc(machine: Machine) -> Iterator[Finding]:
         yield Finding("nvcc", "ok", named)
 
 
+def triton(machine: Machine) -> Iterator[Finding]:
+    if machine.triton_lacks:
+        yield Finding("Triton", "note", "only kernels in Triton need it", machine.triton_lacks)
+    elif machine.triton:
+        yield Finding("Triton", "ok", machine.triton)
+
+
 def host_compiler(machine: Machine) -> Iterator[Finding]:
     tool, fix = machine.cxx, "Install g++ 11 or later (`sudo apt install g++`), or name one in CXX"
     if not tool or not tool.banner:
@@ -155,7 +162,7 @@ def disks(machine: Machine) -> Iterator[Finding]:
             yield Finding("disk", "ok", detail)
 
 
-_FOR_CARDS: tuple[Rule, ...] = (driver, gpus, compute_mode, torch, torch_cuda, nvcc)
+_FOR_CARDS: tuple[Rule, ...] = (driver, gpus, compute_mode, torch, torch_cuda, nvcc, triton)
 _FOR_ALL: tuple[Rule, ...] = (host_compiler, sandbox, disks)
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jinja2
 
 from kerneltui.build.candidate import MODEL_FILE
-from kerneltui.build.languages import language_for
+from kerneltui.build.languages import language_for, language_named
 from kerneltui.problem.ranges import describe_ranges, judged_ranges, read_ranges
 from kerneltui.records.errors import InputError
 from kerneltui.records.hardware import TargetName
@@ -20,7 +20,7 @@ _TAKEN = (
     "alignas auto bool case catch char const default delete do double enum explicit export extern false float friend "
     "goto half inline int long namespace new operator private protected public register short signed sizeof static "
     "struct switch template this throw true typedef typename union unsigned using virtual void volatile "
-    "self torch kernel stream i count blocks BLOCK linux unix ctx Passes outputs"
+    "self torch kernel stream i count blocks BLOCK linux unix ctx Passes outputs triton tl WARPS"
 )
 Named = Sequence[tuple[str, TensorInfo]]
 
@@ -65,7 +65,9 @@ def problem_starter(range_flags: Sequence[str] = ()) -> str:
     return _render("problem.py", rows=ranges.get("rows"))
 
 
-def candidate_starter(problem: str, baseline: Baseline, target: TargetName, backward: bool = False) -> dict[str, str]:
+def candidate_starter(
+    problem: str, baseline: Baseline, target: TargetName, backward: bool = False, language: str | None = None
+) -> dict[str, str]:
     """The two files, by name. The kernel gets every input, weight and output, and the sizes of the inputs."""
     names, ranges = _Names(), judged_ranges(baseline)
     inputs = [(names.take(info.name), info) for info in baseline.inputs]
@@ -102,6 +104,7 @@ def candidate_starter(problem: str, baseline: Baseline, target: TargetName, back
         plain = [name for name, info in inputs if info.shape is None]
         halves = Backward([name for name, _ in tensors + weights], plain, [name for name, _ in given], gradients)
 
+    kernel_file = language_named(language, target).kernel_file
     highs = [high for _, high in ranges.values()]
     values: dict[str, object] = {
         "problem": problem,
@@ -113,9 +116,9 @@ def candidate_starter(problem: str, baseline: Baseline, target: TargetName, back
         "outputs": [StarterOutput(name, _allocation(info, tensors, target, highs)) for name, info in results],
         "sizes": [f"{name}={value}" for name, value in baseline.sizes.items()],
         "ranges": describe_ranges(ranges),
-        "kernel_file": language_for(target).kernel_file,
+        "kernel_file": kernel_file,
     }
-    return {name: _render(name, **values) for name in (language_for(target).kernel_file, MODEL_FILE)}
+    return {name: _render(name, **values) for name in (kernel_file, MODEL_FILE)}
 
 
 class _Names:

@@ -18,6 +18,7 @@ import torch
 from .. import binding
 from ..instances import init_arguments
 from ..library import find_library
+from ..triton_setup import start_triton
 from .nests import fresh_copy, substitute
 
 FOLDER = Path(__file__).parents[2]
@@ -47,7 +48,14 @@ class Namespace:
 
     def candidate(self, device: torch.device) -> Any:
         """The class in model.py."""
-        self._kernel = _load_kernel(device)
+        if MANIFEST["triton"]:
+            with torch.cuda.device(device) if ON_GPU else nullcontext():
+                start_triton(ON_GPU)
+        if MANIFEST["triton"] and MANIFEST["kernel"]:
+            tuned = binding.python_values(MANIFEST["macros"])
+            self._kernel = self._load("kernel_of_candidate", FOLDER / MANIFEST["kernel"], tuned)
+        else:
+            self._kernel = _load_kernel(device)
         return self._load("model_of_candidate", self._paths["model"]).ModelNew
 
     def _find(self, name: str) -> Path | None:
@@ -55,12 +63,13 @@ class Namespace:
         paths = [self._paths[name]] if name == "problem" else [base.with_suffix(".py"), base / "__init__.py", base]
         return next((path for path in paths if path.exists()), None)
 
-    def _load(self, name: str, path: Path) -> Any:
+    def _load(self, name: str, path: Path, defined: Mapping[str, object] | None = None) -> Any:
         full_name = f"{self._name}.{name}"
         if full_name not in sys.modules:
             module = sys.modules[full_name] = ModuleType(full_name)
             is_package = path.is_dir() or path.name == "__init__.py"
             vars(module).update(
+                defined or {},
                 __file__=str(path),
                 __package__=full_name if is_package else full_name.rpartition(".")[0],
                 __builtins__=vars(builtins) | {"__import__": self._import},

@@ -34,9 +34,9 @@ def main_sizes(spec: JudgeSpec) -> dict[str, str]:
     return ranges.main_sizes(spec.problem, TARGETS[spec.target].smaller_sizes)
 
 
-def _run_module(name: str, path: Path, sizes: Mapping[str, str]) -> ModuleType:
+def _run_module(name: str, path: Path, sizes: Mapping[str, str], /, **defined: object) -> ModuleType:
     module = sys.modules[name] = ModuleType(name)
-    module.__file__ = str(path)
+    vars(module).update(defined, __file__=str(path))
     tree = size_rules.override(ast.parse(path.read_text(encoding="utf-8")), sizes)
     exec(compile(tree, path, "exec"), module.__dict__)
     return module
@@ -56,7 +56,7 @@ def load_kernel(folder: Path, target: TargetName) -> ModuleType | None:
         return None
     manifest = json.loads((folder / MANIFEST).read_bytes())
     if (folder / TRITON.kernel_file).exists():
-        return binding.load_python(folder / TRITON.kernel_file, manifest["macros"])
+        return _run_module("kernel", folder / TRITON.kernel_file, {}, **binding.python_values(manifest["macros"]))
     sys.modules["kernel"] = binding.load(str(folder / LIBRARY), manifest["prototypes"], manifest["macros"], target)
     return sys.modules["kernel"]
 

@@ -43,6 +43,7 @@ from kerneltui.judge.worker.runner.messages import (
 from kerneltui.judge.worker.runner.own_kernels import Meter
 from kerneltui.judge.worker.runner.triton import faults, hooks
 from kerneltui.records.hardware import TargetName
+from kerneltui.records.verdict import Outcome
 from kerneltui.text import scrub
 
 
@@ -119,11 +120,7 @@ class Runner:
             raise
         except Exception as error:
             built = Path(traceback.extract_tb(error.__traceback__)[-1].filename).name == "cpp_extension.py"
-            reason = (
-                first_errors(scrub(str(error)))
-                if built
-                else faults.compile_fault(error, self._folder) or faults.explain(error)
-            )
+            reason = first_errors(scrub(str(error))) if built else _fault_of(error, self._folder)[1]
             raise CandidateFault("build_failed", reason) from error
         if not (isinstance(kind, type) and issubclass(kind, torch.nn.Module)):
             raise CandidateFault("build_failed", "model.py must define `class ModelNew`, a torch.nn.Module")
@@ -167,6 +164,11 @@ def _without(problem: ModuleType, withheld: Mapping[str, str]) -> ModuleType:
     return shown
 
 
+def _fault_of(error: BaseException, folder: Path) -> tuple[Outcome, str]:
+    uncompiled = faults.compile_fault(error, folder, folder / LOG)
+    return ("build_failed", uncompiled) if uncompiled else ("crashed", faults.explain(error))
+
+
 def keep_log(folder: Path) -> None:
     log = os.open(folder / LOG, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW, 0o600)
     os.dup2(log, 1)
@@ -185,11 +187,7 @@ def serve(channel: socket.socket, target: TargetName, folder: Path, shared_file:
         except CandidateFault as fault:
             report = Report(fault=(fault.outcome, fault.reason), out_of_memory=is_out_of_memory(fault))
         except BaseException as error:
-            uncompiled = faults.compile_fault(error, folder)
-            report = Report(
-                fault=("build_failed", uncompiled) if uncompiled else ("crashed", faults.explain(error)),
-                out_of_memory=is_out_of_memory(error),
-            )
+            report = Report(fault=_fault_of(error, folder), out_of_memory=is_out_of_memory(error))
         channel.sendall(protocol.frame(msgspec.msgpack.encode(report)))
         if runner is None:
             return

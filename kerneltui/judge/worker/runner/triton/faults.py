@@ -8,7 +8,6 @@ from pathlib import Path
 from kerneltui.build.candidate import MODEL_FILE
 from kerneltui.build.languages import TRITON
 from kerneltui.judge.worker.common import loading
-from kerneltui.judge.worker.runner.messages import LOG
 from kerneltui.text import read_log, scrub
 
 _DIAGNOSTIC = re.compile(r"^.*\berror\b *:.*$", re.M)
@@ -20,16 +19,18 @@ def explain(error: BaseException) -> str:
     return loading.explain(error, TRITON.kernel_file if TRITON.kernel_file in files else MODEL_FILE)
 
 
-def compile_fault(error: BaseException, folder: Path) -> str | None:
-    """Why a kernel of the candidate in the folder did not compile, or does not fit the card. None for other errors."""
+def compile_fault(error: BaseException, folder: Path, log: Path) -> str | None:
+    """Why a kernel of the candidate in the folder did not compile, or does not fit the card. None for other errors.
+
+    `log` is what the process printed, which is where Triton's passes say what they met.
+    """
     kinds = {kind.__name__ for kind in type(error).__mro__ if kind.__module__.startswith("triton.")}
     if "CompilationError" in kinds:
         return scrub(_innermost(error, folder))
     if kinds & {"OutOfResources", "PTXASError"}:
         return explain(error)
     if isinstance(error, RuntimeError) and "PassManager::run failed" in str(error):
-        log = read_log(folder / LOG)  # where Triton's passes say what they met
-        said = [line.strip()[-300:] for line in dict.fromkeys(_DIAGNOSTIC.findall(log))]
+        said = [line.strip()[-300:] for line in dict.fromkeys(_DIAGNOSTIC.findall(read_log(log)))]
         return scrub("\n".join([*said[:4], explain(error)]))
     return None
 

@@ -15,6 +15,7 @@ from kerneltui.build.candidate import MODEL_FILE
 from kerneltui.build.languages import TRITON
 from kerneltui.judge.worker.runner.own_kernels import Meter
 from kerneltui.judge.worker.runner.triton.compiler import FIRST_STAGE, Kernel, Launcher, Lowered
+from kerneltui.runtime.triton_setup import allocate_in_every_thread
 
 Ask = Callable[[bytes], bytes]  # an empty answer leaves the work to this process
 _BENCH_MS = {"warmup": 5, "rep": 20}  # for each autotune configuration, under the device's lock. Triton takes 125
@@ -60,6 +61,7 @@ def compile_through(ask: Ask) -> None:
         return str(Path(folder, f"{name}.so"))
 
     CUDABackend.add_stages, build._build = added, built
+    allocate_in_every_thread()
     cache.triton_key = lambda: triton.__version__  # it would hash 400 MB, for a folder that only this Triton uses
 
 
@@ -79,7 +81,7 @@ def meter_launches(meter: Meter, folder: Path) -> None:
         launch, function = launcher_of(kernel), getattr(kernel.src, "fn", None)
         if not (function and own(function.fn.__code__.co_filename)):
             return launch
-        meter.triton_spills[kernel.name] = 4 * kernel.n_spills  # Triton counts words
+        meter.triton_spills[kernel.name] = 4 * getattr(kernel, "n_spills", 0)  # Triton counts words
         return meter.metered(launch, lambda *arguments: None)
 
     CompiledKernel.run = property(run)
