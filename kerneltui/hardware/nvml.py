@@ -9,7 +9,7 @@ import uuid
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pynvml
 
@@ -159,6 +159,28 @@ def sample(card: Card, ours: Collection[int] = ()) -> Sample:
         others=None if others is None else len(others),
         others_memory=None if others is None else sum(process.usedGpuMemory or 0 for process in others),
     )
+
+
+class Load(NamedTuple):
+    """A card at one moment. None is a query that failed."""
+
+    mhz: int | None
+    top_mhz: int | None
+    watts: float | None
+    limit_watts: float | None
+    throttles: tuple[str, ...]
+
+
+def load(card: Card) -> Load:
+    """With the power of this moment where the driver gives it. From Ampere on, `sample` has the last second's mean."""
+    now, handle = sample(card), _handle(card)
+    watts, top_mhz = now.power_w, None
+    if handle is not None:
+        top_mhz = _ask(pynvml.nvmlDeviceGetMaxClockInfo, handle, pynvml.NVML_CLOCK_SM)
+        fields = _ask(pynvml.nvmlDeviceGetFieldValues, handle, [pynvml.NVML_FI_DEV_POWER_INSTANT])
+        if fields is not None and fields[0].nvmlReturn == pynvml.NVML_SUCCESS:
+            watts = fields[0].value.uiVal / 1000
+    return Load(now.sm_mhz, top_mhz, watts, now.power_limit_w, now.throttles)
 
 
 def busy_strangers(card: Card, ours: Collection[int], since: float) -> int | None:

@@ -53,7 +53,10 @@ class Judge(Protocol):
         """
 
     async def counters(self, build: Build) -> dict[str, str]:
-        """A short list of Nsight Compute metrics for the slowest kernel; empty where ncu is absent or not allowed."""
+        """Nsight Compute's metrics where it may read them, and the card under load, as in `records.counters`.
+
+        They are for the launches that matter among `build.kernels`, so give it those of the verdict.
+        """
 
     async def sample(self) -> Sample:
         """Read the device now."""

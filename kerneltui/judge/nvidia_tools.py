@@ -1,23 +1,24 @@
 """compute-sanitizer and Nsight Compute, each on one forward call in a process of its own."""
 
 import asyncio
-import csv
 import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
-from kerneltui.build.compiler import short_name
 from kerneltui.build.result import Build
+from kerneltui.hardware import nvml
 from kerneltui.hardware.locks import DeviceLock
 from kerneltui.hardware.nvml import Card
 from kerneltui.judge.confinement import PROBLEM_FOLDER, prepare_sandbox_under_tool
+from kerneltui.judge.counters import OPTIONS, filters, read_launches, read_load
 from kerneltui.judge.interface import JudgeSpec
 from kerneltui.judge.launcher import launcher_environment
 from kerneltui.judge.workspace import lay_out_candidate, lay_out_problem
+from kerneltui.records.counters import Figures, joined
 from kerneltui.records.verdict import Check, Verdict
 from kerneltui.runtime.toolchain import find_cuda_tool
 from kerneltui.sandbox.access import Access, tool_access
@@ -29,22 +30,11 @@ SANITIZER_SECONDS = 20.0
 COUNTER_SECONDS = 30.0
 _LONGEST_WAIT_SECONDS = 1800.0
 READY = "ready"  # a file that the process makes, and waits to see removed before it touches the GPU
-WARM_UP = "--warm-up"
+LOADED = "loaded"  # a file that it makes once it has kept the card busy for a while
+WARM_UP, UNDER_LOAD = "--warm-up", "--under-load"
+_READINGS = 3
+_MOST_LOG_BYTES = 2 << 20
 FINISHED = "kerneltui: the forward call finished"
-_TIME = "gpu__time_duration.sum"
-_STALL = "smsp__average_warps_issue_stalled_{}_per_issue_active.ratio"
-_METRICS = {
-    "dram__throughput.avg.pct_of_peak_sustained_elapsed": "memory throughput, % of peak",
-    "lts__throughput.avg.pct_of_peak_sustained_elapsed": "L2 throughput, % of peak",
-    "l1tex__throughput.avg.pct_of_peak_sustained_elapsed": "L1 and shared memory throughput, % of peak",
-    "sm__pipe_tensor_cycles_active.avg.pct_of_peak_sustained_elapsed": "tensor cores active, %",
-    "smsp__issue_active.avg.pct_of_peak_sustained_active": "issue slots used, %",
-    "sm__warps_active.avg.pct_of_peak_sustained_active": "achieved occupancy, %",
-    "l1tex__data_bank_conflicts_pipe_lsu_mem_shared.sum": "shared memory bank conflicts",
-    _STALL.format("long_scoreboard"): "warps stalled on global memory, per issue",
-    _STALL.format("short_scoreboard"): "warps stalled on shared memory, per issue",
-    _STALL.format("barrier"): "warps stalled at barriers, per issue",
-}
 
 
 class Job(NamedTuple):
@@ -87,46 +77,56 @@ def read_sanitizer(status: int | None, log: str) -> Check:
     return Check("sanitizer", "skipped", detail=f"unchecked: {cause[:200]}")
 
 
-async def counters(job: Job) -> dict[str, str]:
-    if not (job.build.library or job.build.candidate.in_triton) or not (tool := find_cuda_tool("ncu")):
+async def counters(job: Job) -> Figures:
+    """The counters of the launches that matter among `job.build.kernels`, and the card's clock and power under load."""
+    if not (job.build.library or job.build.candidate.in_triton):
         return {}
-    options = ["--csv", "--profile-from-start", "off", "--clock-control", "none", "--launch-count", "8"]
-    options += ["--metrics", ",".join([_TIME, *_METRICS]), "--print-units", "base"]
-    return read_counters((await _run_under([str(tool), *options], job, COUNTER_SECONDS, WARM_UP))[1])
+    ncu, readings = find_cuda_tool("ncu"), list[nvml.Load]()
+    first, *others = [[str(ncu), *OPTIONS, *chosen] for chosen in filters(job.build.kernels)] if ncu else [[]]
+    runs = await asyncio.gather(
+        _run_under(first, job, COUNTER_SECONDS, WARM_UP, UNDER_LOAD, readings=readings),
+        *(_run_under(tool, job, COUNTER_SECONDS, WARM_UP) for tool in others),
+    )
+    return joined(read_launches([log for _, log in runs]), read_load(readings))
 
 
-def read_counters(log: str) -> dict[str, str]:
-    launches: dict[tuple[str, str], dict[str, float]] = {}
-    for row in csv.DictReader(line for line in log.splitlines() if line.startswith('"')):
-        if re.fullmatch(r"[\d,.]+", value := row.get("Metric Value") or ""):
-            launches.setdefault((row["ID"], row["Kernel Name"]), {})[row["Metric Name"]] = float(value.replace(",", ""))
-    if not launches:
-        return {}
-    (_, name), values = max(launches.items(), key=lambda launch: launch[1].get(_TIME, 0))
-    shown = {
-        label: f"{values[metric]:.1f}".removesuffix(".0") for metric, label in _METRICS.items() if metric in values
-    }
-    return {"kernel": short_name(name), **shown}
+async def _read_card(card: Card, marker: Path, running: asyncio.Future[Any], readings: list[nvml.Load]) -> None:
+    """The process keeps the card busy for as long as its marker is there."""
+    while not running.done() and not marker.exists():
+        await asyncio.sleep(0.02)
+    while not running.done() and len(readings) < _READINGS:
+        reading = await asyncio.to_thread(nvml.load, card)
+        if not marker.exists():
+            return
+        readings.append(reading)
+        await asyncio.sleep(0.05)
+    marker.unlink(missing_ok=True)
 
 
-async def _run_under(tool: Sequence[str], job: Job, seconds: float, *arguments: str) -> tuple[int | None, str]:
+async def _run_under(
+    tool: Sequence[str], job: Job, seconds: float, *arguments: str, readings: list[nvml.Load] | None = None
+) -> tuple[int | None, str]:
+    """With no tool, the process runs bare."""
     spec, card, build, loaded = job
     with ScratchFolder("tool") as folder:
         lay_out_problem(spec, folder / PROBLEM_FOLDER)
         lay_out_candidate(build, folder / "candidate")
-        prepare_sandbox_under_tool(folder, loaded | tool_access(Path(tool[0])))
+        prepare_sandbox_under_tool(folder, loaded | tool_access(Path(tool[0])) if tool else loaded)
         (folder / "spec.json").write_bytes(msgspec.json.encode(spec))
-        # Without the caching allocator each tensor is an allocation of its own, whose ends the sanitizer knows.
-        environment = launcher_environment(card) | scratch_environment(folder)
-        environment |= {"HOME": str(folder), "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+        environment = launcher_environment(card) | scratch_environment(folder) | {"HOME": str(folder)}
+        if WARM_UP not in arguments:  # each tensor is then an allocation of its own, whose ends the sanitizer knows
+            environment["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"
         command = [*tool, sys.executable, "-P", "-m", "kerneltui.judge.worker.runner.profile_target", *arguments]
-        running = asyncio.create_task(run_tool(command, folder, environment, _LONGEST_WAIT_SECONDS))
+        running = asyncio.create_task(run_tool(command, folder, environment, _LONGEST_WAIT_SECONDS, _MOST_LOG_BYTES))
         try:
             while not running.done() and not (folder / READY).exists():  # importing torch needs no lock
                 await asyncio.sleep(0.05)
             async with DeviceLock(card.uuid).awaited("alone"):
                 (folder / READY).unlink(missing_ok=True)
-                return await asyncio.wait_for(running, seconds)
+                async with asyncio.timeout(seconds):
+                    if readings is not None:
+                        await _read_card(card, folder / LOADED, running, readings)
+                    return await running
         except TimeoutError:
             return None, ""
         finally:

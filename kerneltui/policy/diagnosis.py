@@ -1,9 +1,10 @@
 """A few plain sentences on where a kernel's time goes, from its measurements."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from kerneltui.policy.history import clip
+from kerneltui.records.counters import KERNEL, parted
 from kerneltui.records.problem import Baseline
 from kerneltui.records.report import KEEPS_WEIGHTS, OUTDATED, faster_timing, inputs_of, memory_words, size_lines
 from kerneltui.records.session import Branch
@@ -58,16 +59,12 @@ def diagnose(baseline: Baseline, branch: Branch, strongest: Strongest | None = N
     launched = any(kernel.grid for kernel in kernels)  # as opposed to called, on the host
     if launched and 0 < inside < 0.85 * timing.time_ms:
         said.append(f"About {timing.time_ms - inside:.3g} ms passes between kernels: launches and work on the host.")
-    if verdict.own_share is not None and verdict.own_share < 0.95:
-        said.append(f"Only {verdict.own_share:.0%} of the time is in its own kernels; PyTorch does the rest.")
+    said += _outside_own_kernels(verdict, launched)
     if verdict.error is not None:
         said.append(f"Its error is {verdict.error:.1e}, which is {verdict.grade} grade; {baseline.grade} is demanded.")
     said += [f"At {other.shape} it takes {other.time_ms:.4g} ms." for other in verdict.also]
     said += [f"Warning: {clip(warning, 300)}" for warning in verdict.warnings[:3]]
-    if branch.counters and not branch.counters.get("kernel", "").startswith("at::"):  # PyTorch's teach nothing
-        metrics = "; ".join(f"{name} {value}" for name, value in branch.counters.items())
-        said.append(f"Nsight Compute, for the slowest kernel: {metrics}.")
-    return said
+    return said + _readings(branch.counters or {})
 
 
 def launches(kernels: Sequence[KernelInfo]) -> list[KernelInfo]:
@@ -75,6 +72,37 @@ def launches(kernels: Sequence[KernelInfo]) -> list[KernelInfo]:
     slowest = sorted(kernels, key=lambda kernel: -(kernel.time_ms or 0.0))
     least = MATTERS * sum(kernel.time_ms or 0.0 for kernel in kernels)
     return slowest[:KERNELS] + [kernel for kernel in slowest[KERNELS:MOST_KERNELS] if (kernel.time_ms or 0.0) > least]
+
+
+def _outside_own_kernels(verdict: Verdict, on_gpu: bool) -> list[str]:
+    said, whole = [], "the time"
+    if verdict.packing_ms:
+        said.append(
+            f"Kernels that repack the weights take {verdict.packing_ms:.3g} ms of every call. Read the weights as they "
+            "lie, or pack them with one kernel of your own."
+        )
+        whole = "the other kernels' time"
+    if verdict.own_share is None or verdict.own_share >= 0.95:
+        return said
+    if verdict.left_to_pytorch:
+        rest = f"PyTorch does the rest: {clip(', '.join(verdict.left_to_pytorch), 200)}"
+    elif verdict.left_to_pytorch is not None:
+        rest = f"they do all the arithmetic, and the rest is {'' if on_gpu else 'Python, allocation, '}copies and fills"
+    elif verdict.keeps_weights and not verdict.packing_ms:
+        rest = "PyTorch does the rest, which includes any repacking of the weights"
+    else:
+        rest = "PyTorch does the rest"
+    return [*said, f"Only {verdict.own_share:.0%} of {whole} is in its own kernels; {rest}."]
+
+
+def _readings(counters: Mapping[str, str]) -> list[str]:
+    def listed(figures: Mapping[str, str]) -> str:
+        return "; ".join(f"{label} {figure}" for label, figure in figures.items())
+
+    profiled, load = parted(counters)
+    own = [launch for launch in profiled if not launch.get(KERNEL, "").startswith("at::")]  # PyTorch's teach nothing
+    said = [f"Nsight Compute: {listed(launch)}." for launch in own]
+    return [*said, f"The card, when it is called without a pause: {listed(load)}."] if load else said
 
 
 def _distance(baseline: Baseline, timing: Timing, shapes: Sequence[SizeTiming]) -> list[str]:
@@ -101,6 +129,10 @@ def _kernel(baseline: Baseline, kernel: KernelInfo, all_ms: float = 0.0) -> str:
         count = f" in {kernel.launches} launches" if (kernel.launches or 1) > 1 else ""
         share = f" ({kernel.time_ms / all_ms:.0%} of the kernels' time)" if all_ms else ""
         facts.append(f"{kernel.time_ms:.4g} ms{count}{share}")
+    if kernel.overlap_ms > 0.05 * (kernel.time_ms or 0.0):
+        facts.append(f"after {kernel.overlap_ms:.3g} ms beside earlier kernels, at work or waiting for them")
+    if kernel.packing_ms:
+        facts.append(f"{kernel.packing_ms:.3g} ms of it to repack weights")
     if kernel.grid and kernel.block:
         blocks, units = math.prod(kernel.grid), baseline.device.units
         facts.append(f"{blocks} blocks of {math.prod(kernel.block)} threads")
@@ -114,8 +146,9 @@ def _kernel(baseline: Baseline, kernel: KernelInfo, all_ms: float = 0.0) -> str:
         facts.append(f"{kernel.shared_bytes / 1024:.3g} KB of shared memory a block")
     if kernel.occupancy is not None:
         facts.append(f"occupancy at most {kernel.occupancy:.0%}")
-    owner = "Kernel" if kernel.own else "PyTorch's kernel"
-    return f"{owner} {clip(kernel.name, 80)}: {', '.join(facts)}." if facts else ""
+    anyones = kernel.name.partition(" ")[0] in ("Memset", "Memcpy")  # the profile does not tell who asked for it
+    owner = "Kernel " if kernel.own else "" if anyones else "PyTorch's kernel "
+    return f"{owner}{clip(kernel.name, 80)}: {', '.join(facts)}." if facts else ""
 
 
 def _before_failing(timing: Timing | None) -> list[str]:

@@ -30,6 +30,15 @@ class TensorInfo(Record):
     stride: tuple[int, ...] | None = None  # where it is not contiguous
 
 
+class OperatorTime(Record):
+    """All the calls of one of PyTorch's operators on the same shapes, in one call of the reference."""
+
+    name: str
+    shapes: str
+    calls: int
+    time_ms: float
+
+
 class Baseline(Record):
     """The problem on one device, before any candidate."""
 
@@ -55,6 +64,9 @@ class Baseline(Record):
     peak_bytes: int | None = None  # with --backward: the most that PyTorch holds beyond inputs and weights
     gradients: tuple[str, ...] = ()  # with --backward: "input 0" by its place among the input tensors, or a parameter
     updated_buffers: tuple[str, ...] = ()  # with --backward: the running statistics
+    operators: tuple[OperatorTime, ...] = ()  # the slowest first; with ranges, at the largest size
+    l2_bytes_per_s: float = 0.0  # that a card's multiprocessors read together; 0 where it is unknown
+    shared_bytes_per_s: float = 0.0
     returns: str = ""  # where the outputs have names: Python that puts them together, such as {'logits': outputs[0]}
 
 

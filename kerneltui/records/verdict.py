@@ -1,5 +1,6 @@
 """What the judge says of a candidate."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 from kerneltui.records.base import Record
@@ -72,11 +73,20 @@ class KernelInfo(Record):
     registers: int | None = None
     spill_bytes: int | None = None
     shared_bytes: int | None = None
-    time_ms: float | None = None  # all its launches in one forward call
+    time_ms: float | None = None  # all its launches in one forward call, less `overlap_ms`
     launches: int | None = None
     grid: tuple[int, ...] | None = None
     block: tuple[int, ...] | None = None
     occupancy: float | None = None  # the most that its registers, shared memory and block size allow, 0 to 1
+    overlap_ms: float = 0.0  # while a kernel that started earlier still ran
+    packing_ms: float = 0.0  # of `time_ms`, spent on repacking weights
+
+
+def own_share(kernels: Sequence[KernelInfo]) -> float | None:
+    """Of the time that the call's work takes on the GPU. Repacking weights is not that work, nor is a memset."""
+    work = [(kernel.own, (kernel.time_ms or 0) - kernel.packing_ms) for kernel in kernels if kernel.name != "Memset"]
+    total = sum(ms for _, ms in work)
+    return sum(ms for own, ms in work if own) / total if total else None
 
 
 class Verdict(Record):
@@ -88,7 +98,7 @@ class Verdict(Record):
     timing: Timing | None = None
     also: tuple[Timing, ...] = ()
     kernels: tuple[KernelInfo, ...] = ()
-    own_share: float | None = None  # of the time, spent in the candidate's own kernels
+    own_share: float | None = None  # of the time, spent in the candidate's own kernels; on a GPU, see `own_share`
     limit_share: float | None = None  # the roofline floor over the candidate's time
     loose_speedup: float | None = None  # over PyTorch at the demanded precision, when that is looser than its own
     kernelbench_1e4: bool | None = None
@@ -103,6 +113,11 @@ class Verdict(Record):
     shapes: tuple[SizeTiming, ...] = ()  # with ranges, at each timed size; `timing` is then their geometric mean
     peak_bytes: int | None = None  # with --backward: the most that both passes hold beyond inputs and weights
     reference_peak_bytes: int | None = None
+    left_to_pytorch: tuple[str, ...] | None = None  # the kinds of operation that it still computes, where that is known
+
+    @property
+    def packing_ms(self) -> float:
+        return sum(kernel.packing_ms for kernel in self.kernels)
 
     @property
     def outdated(self) -> bool:

@@ -236,6 +236,8 @@ class Evaluator:
             if self._judges and self._target.uses_card and branch.speedup and branch.counters is None:
                 await self._journal.show(f"profiling {branch.id}")
                 build = await self.build(branch)
+                if branch.verdict and branch.verdict.kernels:
+                    build = msgspec.structs.replace(build, kernels=branch.verdict.kernels)
                 counters = {} if build.failure else await self._judges.counters(build)
                 await self._journal.record(ev.BranchProfiled(branch.id, counters))
                 if not counters:

@@ -85,7 +85,7 @@ def test_a_new_best_is_sanitized_and_profiled(court):
 def test_counters_are_not_those_of_a_first_call_that_repacks(court):
     repack = "self.packed = getattr(self, 'packed', 0) or torch.ones(1 << 27, device='cuda').sum().item()\n"
     counters = court.run(court.pool.counters(court.build(model(repack + CALL), court.rows(XY, SOFTMAX))))
-    if not counters:
+    if "kernel" not in counters:
         pytest.skip("ncu is absent or not allowed")
     assert counters["kernel"] == "each_row" and float(counters["achieved occupancy, %"]) > 0
 

@@ -116,7 +116,8 @@ def test_part_of_a_model_with_dropout_batch_norm_and_parameters_in_another_order
     body = "for (int c = 0; c < cols; c++) y[r * cols + c] = (x[r * cols + c] < 0 ? 0 : x[r * cols + c]) * g[c];"
     with Court(target, reference) as court:
         assert_correct(verdict := court.judge(candidate, court.rows(XY + ", const float* g", body)))
-        assert 0 < verdict.own_share < 0.9
+        assert 0 < verdict.own_share < 0.9 and "matrix product" in verdict.left_to_pytorch
+        assert "addmm" in [one.name for one in court.baseline.operators]
 
 
 def test_a_variation_that_the_reference_cannot_handle_is_skipped_and_shown(target):

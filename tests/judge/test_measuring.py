@@ -11,7 +11,7 @@ from kerneltui.hardware import cpu, nvml
 from kerneltui.judge.worker.accuracy import compare
 from kerneltui.judge.worker.accuracy.reference import precision
 from kerneltui.judge.worker.device.interface import Reading
-from kerneltui.judge.worker.runner.own_kernels import occupancy
+from kerneltui.judge.worker.runner.launches import occupancy
 from kerneltui.judge.worker.timing import medians
 from kerneltui.records.hardware import Device
 from kerneltui.records.verdict import Timing

@@ -1,3 +1,4 @@
+import asyncio
 import re
 
 import msgspec
@@ -5,6 +6,7 @@ import pytest
 
 from kerneltui.build.builder import Builder, can_build
 from kerneltui.llm.parsing.replies import parse_candidate
+from kerneltui.records.problem import OperatorTime
 from kerneltui.search.prompts import menu
 from kerneltui.search.prompts.prompting import SHIPPED
 from tests.search.kit import CPU, H100, MATMUL, Doubles
@@ -21,6 +23,15 @@ async def test_the_example_in_the_prompt_builds(new, endpoint, device):
     example = parse_candidate(system[system.index("# The form of a kernel") :])
     assert (await Builder(device).build(example)).failure is None
     assert not re.search(r"\n\n\n\w|{{|{%", system.replace(example.model.strip(), "").partition("# The hardware")[2])
+
+
+async def test_the_prompt_gives_each_operators_time_and_the_rates_on_the_chip(new, endpoint, monkeypatch):
+    doubles, operators = Doubles(H100), (OperatorTime("mm", "[8, 4] [4, 2]", 3, 0.25), OperatorTime("sin", "", 1, 0.1))
+    measured = msgspec.structs.replace(MATMUL, operators=operators, l2_bytes_per_s=5.5e12, shared_bytes_per_s=3e13)
+    monkeypatch.setattr(doubles, "start", lambda: asyncio.sleep(0, measured))
+    await (await new(rounds=1, ideas=1, doubles=doubles, target="cuda", new={"remote": True})).run()
+    system = endpoint.requests[0].body["messages"][0]["content"]
+    assert "\n| mm | [8, 4] [4, 2] | 3 | 0.25 |\n| sin |" in system and "read L2 at 5.5 TB/s" in system
 
 
 def test_the_menu_changes_and_fits_the_hardware():

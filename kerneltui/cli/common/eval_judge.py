@@ -115,8 +115,11 @@ def describe(name: str, verdict: Verdict, strongest: Strongest | None = None) ->
         facts = [f"{verdict.grade} with error {verdict.error or 0:.1e}"]
         if verdict.limit_share:
             facts.append(f"{verdict.limit_share:.0%} of the limit")
+        if verdict.packing_ms:
+            facts.append(f"{verdict.packing_ms:.3g} ms in kernels that repack weights")
         if verdict.own_share is not None:
-            facts.append(f"{verdict.own_share:.0%} of the time in its own kernels")
+            whole = "rest" if verdict.packing_ms else "time"
+            facts.append(f"{verdict.own_share:.0%} of the {whole} in its own kernels")
         if other := faster_timing(verdict):
             lines.append(f"{_timing(verdict.timing, strongest)} on {inputs_of(verdict.timing)}, which ranks")
             lines.append(f"{_timing(other)} on {inputs_of(other)}")

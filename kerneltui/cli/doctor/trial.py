@@ -11,6 +11,7 @@ from kerneltui.hardware.targets import TARGETS
 from kerneltui.judge.interface import JudgeSpec
 from kerneltui.judge.placement import open_pool
 from kerneltui.records.candidate import Candidate
+from kerneltui.records.counters import KERNEL
 from kerneltui.records.errors import KerneltuiError
 from kerneltui.records.hardware import TargetName
 from kerneltui.records.problem import Problem
@@ -71,7 +72,7 @@ async def try_kernel(target: TargetName) -> AsyncIterator[Finding]:
             return
         yield Finding(CHECK, "ok", f"a small kernel was built, checked and timed on {device.name}")
         if TARGETS[target].uses_card:
-            yield profiler(bool(find_cuda_tool("ncu")), bool(await pool.counters(build)), os.geteuid() == 0)
+            yield profiler(bool(find_cuda_tool("ncu")), KERNEL in await pool.counters(build), os.geteuid() == 0)
     except (KerneltuiError, OSError) as error:
         yield Finding(CHECK, "failed", str(error), fix_for(str(error)))
     finally:

@@ -27,6 +27,8 @@ from kerneltui.judge.worker.sweep import Sweep
 from kerneltui.judge.worker.timing import roofline
 from kerneltui.judge.worker.timing.medians import empty_clock_ms, median_time
 from kerneltui.judge.worker.timing.needs import count_needs
+from kerneltui.judge.worker.timing.on_chip import on_chip_rates
+from kerneltui.judge.worker.timing.operators import operator_times
 from kerneltui.judge.worker.timing.turns import DeviceTurns
 from kerneltui.judge.worker.trial import training
 from kerneltui.judge.workspace import PROBLEM_FILE
@@ -203,7 +205,21 @@ def _measure(spec: JudgeSpec, checklist: Checklist, clock_ms: float) -> Baseline
             for result, errors in zip(behaviour.results, checklist.known[OWN.name], strict=True)
         ),
     )
+    baseline = _with_hints(baseline, reference, clock_ms)
     return training.described(baseline, reference) if spec.backward else baseline
+
+
+def _with_hints(baseline: Baseline, reference: Reference, clock_ms: float) -> Baseline:
+    """What only the prompts use, so a failure to measure it stops nothing."""
+    backend = reference.backend
+    with suppress(Exception):
+        model, inputs = reference.with_weights({}), reference.draw().inputs
+        baseline = msgspec.structs.replace(baseline, operators=operator_times(lambda: model(*inputs), backend.device))
+    if TARGETS[baseline.device.target].uses_card:
+        with suppress(Exception):
+            l2, shared = on_chip_rates(backend, clock_ms)
+            baseline = msgspec.structs.replace(baseline, l2_bytes_per_s=l2, shared_bytes_per_s=shared)
+    return baseline
 
 
 def _input_names(reference: Reference) -> list[str]:

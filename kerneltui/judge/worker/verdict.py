@@ -19,6 +19,8 @@ from kerneltui.judge.workspace import lay_out_candidate
 from kerneltui.records.problem import Grade
 from kerneltui.records.verdict import RULES, Check, KernelInfo, Verdict
 
+_MOST_KERNELS = 24
+
 
 @dataclass
 class _Trials:
@@ -71,6 +73,7 @@ def _verdict(context: Context, build: Build, trials: _Trials) -> Verdict:
         checks=tuple(one_of_each(trials.checks) if context.sweep else trials.checks),
         kernels=_merged(build.kernels, main.kernels),
         own_share=main.own_share,
+        left_to_pytorch=main.left_to_pytorch,
         kernelbench_1e4=None if main.allclose is None else main.allclose <= 1e-4,
         kernelbench_1e2=None if main.allclose is None else main.allclose <= 1e-2,
         warnings=tuple(dict.fromkeys(warnings)),
@@ -112,6 +115,10 @@ def _merged(compiled: tuple[KernelInfo, ...], profiled: tuple[KernelInfo, ...]) 
     spills = {kernel.name: kernel.spill_bytes for kernel in compiled}
     ran = [
         msgspec.structs.replace(kernel, spill_bytes=spills.get(kernel.name, kernel.spill_bytes))
-        for kernel in profiled[:12]
+        for kernel in profiled[:_MOST_KERNELS]
     ]
-    return tuple(ran) or compiled[:12]
+    for own in (True, False):  # so that their time is not taken for gaps between kernels
+        if rest := [kernel for kernel in profiled[_MOST_KERNELS:] if kernel.own == own]:
+            ms, packing_ms = sum(one.time_ms or 0 for one in rest), sum(one.packing_ms for one in rest)
+            ran.append(KernelInfo(f"({len(rest)} others)", own, time_ms=ms, packing_ms=packing_ms))
+    return tuple(ran) or compiled[:_MOST_KERNELS]

@@ -3,6 +3,7 @@
 import re
 
 from kerneltui.problem.ranges import describe_ranges, judged_ranges
+from kerneltui.records.counters import KERNEL, parted
 from kerneltui.records.problem import TensorInfo
 from kerneltui.records.report import KEEPS_WEIGHTS, OUTDATED, bytes_words, faster_timing, inputs_of
 from kerneltui.records.session import Branch, Idea, Session
@@ -207,14 +208,19 @@ def _kernels(kernels: tuple[KernelInfo, ...], width: int) -> list[Line]:
 
 
 def _counters(counters: dict[str, str], kernels: tuple[KernelInfo, ...], width: int) -> list[Line]:
-    if not counters:
-        return []
-    name = counters.get("kernel", "")
-    own = [re.split(r"[<(]", kernel.name)[0] for kernel in kernels if kernel.own]
-    lines = [fit([("Nsight Compute ", "bold"), (name, "info")], width)]
-    if name and own and not any(kernel in name for kernel in own):
-        lines += wrap([("! these are not of a kernel of this branch", "warn")], width, 2)
-    return lines + [spread([(k, "muted")], [(value, "")], width) for k, value in counters.items() if k != "kernel"]
+    def rows(found: dict[str, str]) -> list[Line]:
+        return [spread([(key, "muted")], [(value, "")], width) for key, value in found.items() if key != KERNEL]
+
+    launches, load = parted(counters)
+    own = [re.split(r"[<(]", kernel.name)[0].rpartition("::")[2] for kernel in kernels if kernel.own]
+    lines = []
+    for launch in launches:
+        name = launch.get(KERNEL, "")
+        lines.append(fit([("Nsight Compute ", "bold"), (name, "info")], width))
+        if name and own and not any(kernel in name for kernel in own):
+            lines += wrap([("! these are not of a kernel of this branch", "warn")], width, 2)
+        lines += rows(launch)
+    return lines + ([fit([("Called without a pause", "bold")], width), *rows(load)] if load else [])
 
 
 def _kernelbench(verdict: Verdict, width: int) -> list[Line]:

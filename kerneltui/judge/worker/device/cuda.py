@@ -64,7 +64,7 @@ def takes_turns() -> bool:
     return not queued_late and sum(step > 2 * usual for step in steps) > 1 and sum(steps) > 1.25 * _STEPS * usual
 
 
-def _checked(result: tuple[Any, ...]) -> Any:
+def checked(result: tuple[Any, ...]) -> Any:
     """The value that a driver call returned beside its status, if there is one."""
     status, *values = result
     if status != CUresult.CUDA_SUCCESS:
@@ -81,10 +81,10 @@ class CudaBackend:
         self._properties: Any = torch.cuda.get_device_properties(0)
         self._flush = torch.empty(max(4 * self._properties.L2_cache_size, 64 << 20), dtype=torch.uint8, device="cuda")
         self._stream = torch.cuda.default_stream()
-        self._context = _checked(cuCtxGetCurrent())
-        self._start, self._stop, self._late = (_checked(cuEventCreate(0)) for _ in range(3))
-        self._all = _checked(cuEventCreate(CUevent_flags.CU_EVENT_DISABLE_TIMING))
-        self._joins = _checked(cuDriverGetVersion()) >= 12050  # one event can stand for every stream
+        self._context = checked(cuCtxGetCurrent())
+        self._start, self._stop, self._late = (checked(cuEventCreate(0)) for _ in range(3))
+        self._all = checked(cuEventCreate(CUevent_flags.CU_EVENT_DISABLE_TIMING))
+        self._joins = checked(cuDriverGetVersion()) >= 12050  # one event can stand for every stream
         self._queuing, self._outran = 0, False
 
     def describe(self) -> Device:
@@ -106,7 +106,7 @@ class CudaBackend:
     def peaks(self) -> Peaks | None:
         found, named = self._properties, CUdevice_attribute
         kilohertz, memory_kilohertz, bus_bits = (
-            _checked(cuDeviceGetAttribute(attribute, 0))
+            checked(cuDeviceGetAttribute(attribute, 0))
             for attribute in (
                 named.CU_DEVICE_ATTRIBUTE_CLOCK_RATE,
                 named.CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE,
@@ -127,15 +127,15 @@ class CudaBackend:
         )
 
     def share(self, size: int) -> tuple[torch.Tensor, bytes | int]:
-        address = _checked(cuMemAlloc(size))
-        handle = _checked(cuIpcGetMemHandle(address))
+        address = checked(cuMemAlloc(size))
+        handle = checked(cuIpcGetMemHandle(address))
         return self._wrap(int(address), size), ctypes.string_at(handle.getPtr(), _IPC_HANDLE_BYTES)
 
     def attach(self, handle: bytes | int, size: int) -> torch.Tensor:
         assert isinstance(handle, bytes)
         opened = CUipcMemHandle()
         ctypes.memmove(opened.getPtr(), handle, _IPC_HANDLE_BYTES)
-        address = _checked(cuIpcOpenMemHandle(opened, CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS))
+        address = checked(cuIpcOpenMemHandle(opened, CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS))
         return self._wrap(int(address), size)
 
     def _wrap(self, address: int, size: int) -> torch.Tensor:
@@ -148,29 +148,29 @@ class CudaBackend:
         torch.addmm(square[0], square @ square, square)
 
     def synchronize(self) -> None:
-        _checked(cuCtxSynchronize())
+        checked(cuCtxSynchronize())
 
     def start_clock(self, prepare: Callable[[], object], lead: bool = True) -> None:
         torch.cuda.set_stream(self._stream)
         if lead:
             torch.cuda._sleep(_LEAD_CYCLES)
         prepare()
-        _checked(cuMemsetD32Async(self._flush.data_ptr(), 0, len(self._flush) // 4, _STREAM))
-        _checked(cuEventRecord(self._start, _STREAM))
+        checked(cuMemsetD32Async(self._flush.data_ptr(), 0, len(self._flush) // 4, _STREAM))
+        checked(cuEventRecord(self._start, _STREAM))
         if self._joins:  # no stream may begin before the clock
-            _checked(cuCtxWaitEvent(self._context, self._start))
+            checked(cuCtxWaitEvent(self._context, self._start))
         self._queuing = perf_counter_ns()
 
     def stop_clock(self) -> None:
         self._queuing = perf_counter_ns() - self._queuing
         if self._joins:  # the clock waits for every stream
-            _checked(cuCtxRecordEvent(self._context, self._all))
-            _checked(cuStreamWaitEvent(_STREAM, self._all, 0))
-        _checked(cuEventRecord(self._stop, _STREAM))
+            checked(cuCtxRecordEvent(self._context, self._all))
+            checked(cuStreamWaitEvent(_STREAM, self._all, 0))
+        checked(cuEventRecord(self._stop, _STREAM))
         self._outran = cuEventQuery(self._start)[0] == CUresult.CUDA_SUCCESS
         if not self._joins:
             self.synchronize()
-            _checked(cuEventRecord(self._late, _STREAM))
+            checked(cuEventRecord(self._late, _STREAM))
 
     def read_clock(self) -> Reading:
         self.synchronize()
@@ -179,7 +179,7 @@ class CudaBackend:
         return Reading(late if late - ms > _WAKE_UP_MS else ms, self._queuing / 1e6, self._outran)
 
     def _elapsed(self, until: object) -> float:
-        return float(_checked(cuEventElapsedTime(self._start, until)))
+        return float(checked(cuEventElapsedTime(self._start, until)))
 
     def peak_bytes(self, run: Callable[[], object]) -> int:
         torch.cuda.reset_peak_memory_stats()

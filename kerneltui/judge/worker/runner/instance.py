@@ -33,9 +33,9 @@ class CandidateInstance:
         self._given = self._snapshot()
         self._kept = unused_copy(model, renewal.clone_weights)
 
-    def __call__(self, *inputs: Any, before_backward: Callable[[], object] = lambda: None) -> Any:
+    def __call__(self, *inputs: Any, before_backward: Callable[[], object] = lambda: None, renew: bool = True) -> Any:
         """With a request after the inputs, it is a training step."""
-        model = unused_copy(self._model, self._renewal.clone_weights) if self._renewal.every_call else self._kept
+        model = unused_copy(self._model, self._renewal.clone_weights) if renew and self.repacks else self._kept
         if not request_in(inputs):
             return model(*inputs)
         if not self._step or self._step[0] is not model:
@@ -45,6 +45,11 @@ class CandidateInstance:
             return self._step[1](*inputs)
         except DetachedError as error:
             raise CandidateFault("wrong", f"ModelNew cannot be trained: {error}. {_DETACHED}") from None
+
+    @property
+    def repacks(self) -> bool:
+        """Whether every call is an instance's first."""
+        return self._renewal.every_call
 
     def overwrite(self, weights: Mapping[str, torch.Tensor]) -> None:
         """In place, and without torch recording it, as a fused optimizer does."""

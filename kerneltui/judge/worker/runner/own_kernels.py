@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from msgspec.structs import replace
 
-from kerneltui.build.compiler import short_name
 from kerneltui.judge.worker.common.tensors import map_tensors
+from kerneltui.judge.worker.runner.launches import kernels_in
 from kerneltui.records.hardware import Device
 from kerneltui.records.verdict import KernelInfo
 
@@ -80,19 +80,14 @@ class Meter:
         with tempfile.NamedTemporaryFile(suffix=".json", dir=folder) as trace:
             profiler.export_chrome_trace(trace.name)
             events = json.loads(Path(trace.name).read_bytes())["traceEvents"]
-        launches: dict[str, list[Any]] = {}
-        for event in events:
-            if event.get("cat") in ("kernel", "gpu_memcpy", "gpu_memset"):
-                launches.setdefault(event["name"], []).append(event)
         binaries = b"".join(path.read_bytes() for path in folder.rglob("*.so") if "triton" not in str(path))
-        kernels = [_summary(name, runs, self._owns(name, binaries), device) for name, runs in launches.items()]
-        kernels = [replace(kernel, spill_bytes=self.triton_spills.get(kernel.name)) for kernel in kernels]
-        return tuple(sorted(kernels, key=lambda kernel: -(kernel.time_ms or 0)))
+        kernels = kernels_in(events, lambda signature: self._owns(signature, binaries), device)
+        return tuple(replace(kernel, spill_bytes=self.triton_spills.get(kernel.name)) for kernel in kernels)
 
     def _owns(self, signature: str, binaries: bytes) -> bool:
         """A library holds the name of each kernel that was compiled into it."""
         name = re.split(r"[<(]", signature.replace("(anonymous namespace)::", ""))[0].split()[-1]
-        if name.startswith("at::") or signature.startswith("Mem"):
+        if name.startswith("at::"):
             return False
         last = name.rpartition("::")[2]
         return (
@@ -117,31 +112,3 @@ def _on_copies(function: Callable[..., Any]) -> Callable[..., Any]:
         return map_tensors(torch.zeros_like, function(*arguments, **options))
 
     return call
-
-
-def _summary(signature: str, runs: list[Any], own: bool, device: Device) -> KernelInfo:
-    facts = max(runs, key=lambda run: run["dur"]).get("args", {})
-    registers, shared, block = facts.get("registers per thread"), facts.get("shared memory"), facts.get("block")
-    return KernelInfo(
-        short_name(signature),
-        own,
-        registers,
-        shared_bytes=shared,
-        time_ms=sum(run["dur"] for run in runs) / 1000,
-        launches=len(runs),
-        grid=tuple(facts["grid"]) if "grid" in facts else None,
-        block=tuple(block) if block else None,
-        occupancy=occupancy(device, torch.Size(block).numel(), registers, shared or 0) if block and registers else None,
-    )
-
-
-def occupancy(device: Device, threads: int, registers: int, shared_bytes: int) -> float:
-    """Resident warps over the most that a multiprocessor holds. Each block also takes 1 KB of shared memory."""
-    warps, most_warps = -(-threads // 32), device.threads_per_unit // 32
-    blocks = min(
-        32,
-        most_warps // warps,
-        device.registers_per_unit // (-(-registers // 8) * 256) // warps,
-        device.shared_bytes_per_unit // (shared_bytes + 1024),
-    )
-    return max(1, blocks) * warps / most_warps

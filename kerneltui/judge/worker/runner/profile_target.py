@@ -2,6 +2,7 @@
 
 import sys
 import time
+from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -11,15 +12,17 @@ import torch
 
 from kerneltui.judge.confinement import enter_sandbox_under_tool
 from kerneltui.judge.interface import JudgeSpec
-from kerneltui.judge.nvidia_tools import FINISHED, READY, WARM_UP
+from kerneltui.judge.nvidia_tools import FINISHED, LOADED, READY, UNDER_LOAD, WARM_UP
 from kerneltui.judge.worker.common import loading
 from kerneltui.judge.worker.common.step import Step
 from kerneltui.judge.worker.common.step_requests import fresh_request, trainable_in, usual_request
-from kerneltui.judge.worker.common.tensors import map_tensors
+from kerneltui.judge.worker.common.tensors import map_tensors, same_bytes, strided_copy, tensors_in
 from kerneltui.judge.worker.runner.triton import hooks
 from kerneltui.judge.worker.runner.triton.cache import CompileCache
 from kerneltui.problem.points import awkward_point, timed_points
 from kerneltui.runtime.weights import give_weights, pair, weights_of
+
+_SETTLING_SECONDS, _MOST_LOAD_SECONDS = 0.5, 2.0
 
 
 def main() -> None:
@@ -53,13 +56,38 @@ def main() -> None:
             usual = usual_request(reference, trainable_in(reference), inputs, device)
             inputs.append(fresh_request(usual, weights_of(reference), device))
     del reference
-    if WARM_UP in sys.argv:  # the first call may repack weights
-        run(*map_tensors(torch.clone, calls[0]))
+    updates_inputs = WARM_UP in sys.argv and warm_up(run, calls[0])
+    torch.cuda.empty_cache()  # ncu saves the process's memory before it replays a launch
     with torch.cuda.profiler.profile():
         for inputs in calls:
             run(*inputs)
         torch.cuda.synchronize()
     print(FINISHED, flush=True)
+    if UNDER_LOAD in sys.argv:
+        keep_busy(lambda: run(*(map_tensors(strided_copy, calls[0]) if updates_inputs else calls[0])), folder / LOADED)
+
+
+def warm_up(run: Callable[..., Any], inputs: list[Any]) -> bool:
+    """A first call, which may repack weights, on copies. Returns whether it changed them."""
+    copies = map_tensors(strided_copy, inputs)
+    run(*copies)
+    return not all(map(same_bytes, tensors_in(inputs), tensors_in(copies)))
+
+
+def keep_busy(call: Callable[[], object], marker: Path) -> None:
+    """Call after call. The marker is there from when the clock has settled until the engine has read the card."""
+    started, marked, queued = time.monotonic(), False, deque[torch.cuda.Event]()
+    while (seconds := time.monotonic() - started) < _MOST_LOAD_SECONDS and (not marked or marker.exists()):
+        if not marked and seconds > _SETTLING_SECONDS:
+            marker.touch()
+            marked = True
+        call()
+        queued.append(torch.cuda.Event())
+        queued[-1].record()
+        if len(queued) > 2:  # a long queue would have to be waited for at the end
+            queued.popleft().synchronize()
+    marker.unlink(missing_ok=True)
+    torch.cuda.synchronize()
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NoReturn
@@ -24,6 +25,7 @@ from kerneltui.judge.worker.common.faults import CandidateFault, is_out_of_memor
 from kerneltui.judge.worker.device import BACKENDS
 from kerneltui.judge.worker.runner.call import Caller
 from kerneltui.judge.worker.runner.instance import CandidateInstance
+from kerneltui.judge.worker.runner.launches import with_packing
 from kerneltui.judge.worker.runner.messages import (
     LOG,
     MAX_REPORT_BYTES,
@@ -43,7 +45,7 @@ from kerneltui.judge.worker.runner.messages import (
 from kerneltui.judge.worker.runner.own_kernels import Meter
 from kerneltui.judge.worker.runner.triton import faults, hooks
 from kerneltui.records.hardware import TargetName
-from kerneltui.records.verdict import Outcome
+from kerneltui.records.verdict import KernelInfo, Outcome
 from kerneltui.text import scrub
 
 
@@ -89,7 +91,7 @@ class Runner:
             case Call() as call, (_, caller), stand_in if stand_in:
                 return caller.call(stand_in, [], call)
             case Profile(inputs), (_, caller), CandidateInstance() as instance:
-                return self._profile(instance, caller.inputs(inputs))
+                return self._profile(instance, lambda: caller.inputs(inputs))
             case Weigh(inputs), (_, caller), CandidateInstance() as instance:
                 return self._weigh(instance, caller.inputs(inputs))
             case ForceConfig(place), _, _ if self._autotuning:
@@ -136,12 +138,20 @@ class Runner:
             self._channel.sendall(protocol.frame(message))
             return protocol.receive(self._channel)
 
-    def _profile(self, instance: CandidateInstance, inputs: Any) -> Report:
-        self._backend.start_clock(lambda: None)
-        self._backend.synchronize()
-        self._meter.calls = 0
-        kernels = self._meter.profile(lambda: instance(*inputs), self._folder, self._backend.describe())
-        return Report(kernels=kernels, own_calls=self._meter.calls)
+    def _profile(self, instance: CandidateInstance, fresh_inputs: Callable[[], Any]) -> Report:
+        def profile(renew: bool) -> tuple[KernelInfo, ...]:
+            inputs = fresh_inputs()
+            self._backend.start_clock(lambda: None)
+            self._backend.synchronize()
+            self._meter.calls = 0
+            return self._meter.profile(lambda: instance(*inputs, renew=renew), self._folder, self._backend.describe())
+
+        kernels, own_calls = profile(renew=True), self._meter.calls
+        if instance.repacks:
+            with suppress(Exception):  # it only informs
+                instance(*fresh_inputs(), renew=False)
+                kernels = with_packing(kernels, profile(renew=False))
+        return Report(kernels=kernels, own_calls=own_calls)
 
     def _weigh(self, instance: CandidateInstance, inputs: Any) -> Report:
         meter, forward = self._meter, list[int]()

@@ -8,7 +8,7 @@ from kerneltui.judge.worker.trial.calls import Calls
 from kerneltui.judge.worker.trial.timed import time_candidate
 from kerneltui.judge.worker.trial.timed_sizes import time_range
 from kerneltui.judge.worker.trial.values import ValueChecks
-from kerneltui.records.verdict import Check, KernelInfo, SizeTiming, Timing
+from kerneltui.records.verdict import Check, KernelInfo, SizeTiming, Timing, own_share
 
 
 @dataclass
@@ -25,6 +25,7 @@ class Findings:
     keeps_weights: bool = False
     changes_weights: bool = False
     peak_bytes: int | None = None
+    left_to_pytorch: tuple[str, ...] | None = None
 
 
 def run_trial(calls: Calls, found: Findings, thorough: bool) -> None:
@@ -40,6 +41,8 @@ def run_trial(calls: Calls, found: Findings, thorough: bool) -> None:
         autotuned.check_each_config(calls, first.configs)
     calls.record(Check("memory", "passed"))
     found.keeps_weights, found.changes_weights = calls.keeps_weights, calls.changes_weights
+    if not (calls.keeps_weights or calls.context.spec.backward):  # repacking and autograd have operations of their own
+        found.left_to_pytorch = tuple(reports[0].work)[:12]
     if required:
         if not (first.own_calls or first.custom_calls):
             own_work.reject(calls, "forward calls no kernel of the candidate's own, so PyTorch does the work")
@@ -62,14 +65,13 @@ def run_trial(calls: Calls, found: Findings, thorough: bool) -> None:
     if on_card:  # after the timing, as the profiler slows the launches that follow it
         profile = calls.profiled(calls.checklist.draw(timed.ranking))
         found.kernels = profile.kernels
-        if total := sum(kernel.time_ms or 0 for kernel in profile.kernels):
-            found.own_share = sum(kernel.time_ms or 0 for kernel in profile.kernels if kernel.own) / total
-        replays_graph = bool(found.own_share) and not profile.own_calls
+        found.own_share = own_share(profile.kernels)
+        replays_graph = any(kernel.own for kernel in profile.kernels) and not profile.own_calls
     elif timed.fewest_own_calls:
         found.own_share = timed.host_share
     if not required:
         return
-    if found.own_share == 0:
+    if found.kernels and not any(kernel.own for kernel in found.kernels):
         own_work.reject(calls, "none of the kernels that ran on the GPU is the candidate's own")
     if not (timed.fewest_own_calls or reports[0].custom_calls or replays_graph):
         own_work.reject(calls, "some timed calls used no kernel of the candidate's own")
