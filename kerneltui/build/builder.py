@@ -69,6 +69,8 @@ class Builder:
             return failed_build(candidate, str(error))
         if candidate.in_triton and not TRITON.runs_on(self._device.target):
             return failed_build(candidate, obstacle(TRITON, self._device.target))
+        if candidate.in_triton and not candidate.kernel and (reason := triton.stray_tune_line(candidate.model)):
+            return failed_build(candidate, reason)
         if not candidate.kernel:  # it builds itself when it is imported
             return Build(candidate, fingerprint=_digest(model))
         if reason := misfit(candidate.kernel, self._device):

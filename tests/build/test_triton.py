@@ -13,6 +13,8 @@ from kerneltui.judge.worker.runner.triton.cache import CompileCache
 from kerneltui.llm.parsing.replies import ReplyError, parse_candidate, parse_change
 from kerneltui.records.candidate import Candidate, is_triton
 from kerneltui.records.errors import InputError
+from kerneltui.tui.views.documents import faults
+from kerneltui.tui.views.syntax import Code
 from tests.judge.kit import CALL, model
 from tests.judge.triton_kit import KERNEL, ONE_FILE
 from tests.search.kit import CPU, H100
@@ -59,6 +61,17 @@ async def test_faults_that_show_in_the_text(device, kernel, reason):
     assert reason in (await Builder(device).build(Candidate(MODEL, kernel))).failure.reason
 
 
+async def test_a_tune_line_in_a_single_file_is_explained():
+    build = await Builder(H100).build(Candidate(KERNEL + "class ModelNew: ...\n"))
+    assert "`# tune: WARPS` defines nothing in a single file" in build.failure.reason
+
+
+def test_highlighting_marks_the_language_and_a_faulty_line():
+    assert ("tl.load", "info") in Code(["y = tl.load(ctl.x)"], "triton").line(0)
+    assert ("ctl", "info") not in Code(["y = tl.load(ctl.x)"], "triton").line(0)
+    assert [mark[:2] for mark in faults("It failed\n    kernel.py:9: e = tl.tanh(x)")] == [("kernel", 9)]
+
+
 def test_each_way_to_name_a_candidate(tmp_path):
     save_candidate(Candidate(MODEL, KERNEL), tmp_path, "cuda")
     assert {load_candidate(tmp_path / name, "cuda").kernel for name in ("", "kernel.py", "model.py")} == {KERNEL}
@@ -98,7 +111,7 @@ def test_a_refusal_names_what_is_missing(monkeypatch):
 
 def test_the_compile_cache_drops_what_is_damaged_or_least_used(tmp_path, monkeypatch):
     monkeypatch.setenv("KERNELTUI_CACHE", str(tmp_path))
-    cache = CompileCache(max_bytes=300)
+    cache = CompileCache(max_bytes=30)
     for request in (b"a", b"b"):
         cache.put(request, request * 100)
     for file in (tmp_path / "triton").iterdir():

@@ -19,6 +19,7 @@ from kerneltui import paths
 from kerneltui.build.candidate import load_candidate
 from kerneltui.export.formats import export
 from kerneltui.export.request import SuiteSource
+from kerneltui.records.candidate import Candidate
 from kerneltui.records.end_to_end import BlockOutcome, EndToEnd
 from kerneltui.records.errors import InputError
 from kerneltui.runtime import block as block_runtime
@@ -27,6 +28,7 @@ from kerneltui.runtime.block.structure import structure_of
 from kerneltui.workload.end_to_end import check_end_to_end
 from kerneltui.workload.source import load_workload
 from tests.export.kit import import_package, served, start_search
+from tests.judge.kit import model as candidate_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*runs the PyTorch reference")
 BLOCK = paths.shipped("workloads") / "tiny_mlp" / "gated_block"
@@ -107,6 +109,21 @@ def work(monkeypatch, no_gradients):
 
 def same(got, wanted):
     torch.testing.assert_close(got, wanted, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.slow
+async def test_a_block_may_be_in_triton(tmp_path, work, monkeypatch):
+    pytest.importorskip("triton")  # before the switch, so that other tests get its usual self
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    kernel = "import triton, triton.language as tl\n@triton.jit\ndef copy(x, y):\n"
+    kernel += "    at = tl.program_id(0) * 32 + tl.arange(0, 32)\n    tl.store(y + at, tl.load(x + at))\n"
+    forward = "kernel.copy[(len(x),)](super().forward(x), y := torch.empty_like(x))\nreturn y"
+    async with (search := await searched(tmp_path, lambda _: Candidate(candidate_model(forward), kernel))).file:
+        await export("patch", [search.file], tmp_path, package="triton_patch")
+    patch, model = import_package(tmp_path / "triton_patch"), work.get_model()
+    wanted = work.run(model)
+    with served(patch):
+        same(work.run(patch.apply(model)), wanted)
 
 
 def test_apply_keeps_the_model_and_remove_restores_it(patch, work):

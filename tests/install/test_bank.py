@@ -117,7 +117,7 @@ async def test_a_cuda_entry_compiles_for_its_architecture(folder):
     candidate = load_candidate(folder, "cuda")
     arch = (parse_directives(candidate.kernel).arch or "sm_80").rstrip("af")
     build = await Builder(Device("cuda", arch, arch)).build(candidate)
-    assert build.failure is None and build.kernels
+    assert build.failure is None and (build.kernels or candidate.in_triton)  # which is compiled as it runs
 
 
 @pytest.mark.gpu

@@ -16,6 +16,7 @@ from kerneltui.problem.source import load_problem
 from kerneltui.records.candidate import Candidate
 from kerneltui.records.hardware import Device
 from kerneltui.records.problem import Baseline, TensorInfo
+from tests.judge.triton_kit import needs_triton
 from tests.search.kit import PROBLEM
 
 AWKWARD = """
@@ -65,6 +66,22 @@ def test_a_starter_candidate_is_correct_once_its_todo_is_filled_in():
     Path("filled/kernel.cpp").write_text(Path("empty/kernel.cpp").read_text().replace("out[i] = 0;", rms_norm))
     empty, filled = verdicts("my op", "empty", "filled", "--set", "rows=4,features=33")
     assert (empty["verdict"], filled["verdict"]) == ("wrong", "correct")
+
+
+@needs_triton
+@pytest.mark.slow
+def test_a_triton_starter_runs_both_passes_and_is_correct_once_filled_in(monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    Path("awkward.py").write_text(AWKWARD)
+    assert kerneltui("new", "both", "--for", "awkward.py", "--language", "triton", "--backward").exit_code == 0
+    assert verdicts("awkward.py", "both", "--backward")[0]["verdict"] == "wrong"
+    Path("twice.py").write_text(PROBLEM)
+    assert kerneltui("new", "mine", "--for", "twice.py", "--language", "triton").exit_code == 0
+    filled = "tl.where((v := tl.load(x + i, i < count)) <= 0, 0, 2 * v)"
+    Path("mine/kernel.py").write_text(
+        Path("mine/kernel.py").read_text().replace("tl.zeros([BLOCK], tl.float32)", filled)
+    )
+    assert verdicts("twice.py", "mine")[0]["verdict"] == "correct"
 
 
 def test_scalars_nested_weights_tuples_and_reserved_names_reach_the_kernel():

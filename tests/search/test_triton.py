@@ -8,7 +8,7 @@ from kerneltui.bank.entries import read_bank
 from kerneltui.llm.parsing.replies import parse_candidate
 from kerneltui.search.prompts import menu
 from kerneltui.search.prompts.prompting import SHIPPED
-from tests.judge.triton_kit import KERNEL, ONE_FILE
+from tests.judge.triton_kit import KERNEL, ONE_FILE, needs_triton
 from tests.search.kit import H100, MATMUL, MODEL, Doubles
 
 INLINE = "from torch.utils.cpp_extension import load_inline\nclass ModelNew: ...\n"
@@ -67,6 +67,20 @@ async def test_a_seed_stays_in_its_form_unless_asked(new, endpoint, tmp_path, se
         pair for pair in asked(endpoint) if "Apply this idea to the seed" in pair[1] and seed in pair[1]
     )
     assert f"writes {writes} kernels" in system and form in task
+
+
+@needs_triton
+@pytest.mark.slow
+async def test_the_write_stage_repairs_what_does_not_compile(new, endpoint, author):
+    good = KERNEL.replace("def run(x, y, count, cols):", "def twice(x, y, cols, count=1):")
+    author.write = lambda prompt: f"```python\n{good.replace('tl.exp', 'tl.nope')}```\n```python\n{MODEL}```"
+    author.repair = lambda prompt: f"```python\n{good}```"
+    config = {"rounds": 1, "ideas": 1, "language": "triton", "target": "cuda", "new": {"remote": True}}
+    search = await new(doubles=Doubles(H100, compiler=False), **config)
+    await search.run("judge")
+    first, repair = (await search.run("write")).branches.values()
+    assert first.verdict.outcome == "build_failed" and "kernel.py:10: e = tl.nope(" in asked(endpoint)[-1][1]
+    assert not repair.verdict and repair.build.kernels[0].name == "rows" and repair.build.assembly
 
 
 def test_the_menu_has_only_what_triton_can_do():

@@ -3,6 +3,7 @@
 import ast
 import importlib.util
 import os
+import re
 import shutil
 import sysconfig
 from collections.abc import Collection, Iterator
@@ -12,6 +13,7 @@ from kerneltui.build.languages.interface import Language
 from kerneltui.records.hardware import TargetName
 
 INTERPRET = "TRITON_INTERPRET"
+_TUNED = re.compile(r"^[ \t]*+#[ \t]*+tune:[ \t]*+(\w+)", re.M)
 
 
 def interprets() -> bool:
@@ -51,6 +53,16 @@ def objection(kernel: ast.Module, tuned: Collection[str]) -> str | None:
                     f"kernel.py:{statement.lineno}: it assigns {name}, so the values on its `# tune:` line would have "
                     "no effect. Remove the assignment: the name is defined before the file runs"
                 )
+    return None
+
+
+def stray_tune_line(model: str) -> str | None:
+    """In a KernelBench-style file, one whose name the file counts on."""
+    tree = ast.parse(model)
+    undefined = set(_names(tree, ast.Load)) - set(_names(tree, ast.Store))
+    for name in _TUNED.findall(model):
+        if name in undefined:
+            return f"`# tune: {name}` defines nothing in a single file. Move the kernels to a kernel.py beside model.py"
     return None
 
 

@@ -64,10 +64,11 @@ class CandidateInstance:
         return [*weights_of(self._model).values(), *weights_of(self._kept).values()]
 
     def kept_bytes(self) -> int:
-        """Of the tensors other than the weights that the modules and model.py hold from call to call."""
+        """Of the tensors other than the weights that the modules and the candidate's files hold from call to call."""
         held: list[object] = [vars(module) for module in self._kept.modules()]
         names = vars(sys.modules[type(self._model).__module__])
-        held += [names, *(dict(vars(value)) for value in names.values() if isinstance(value, type))]
+        held += [names, vars(sys.modules["kernel"]) if "kernel" in sys.modules else {}]
+        held += [*(dict(vars(value)) for value in names.values() if isinstance(value, type))]
         dense = [one for one in tensors_in(held) if one.device == self._device and one.layout == torch.strided]
         sizes = {one.untyped_storage().data_ptr(): one.untyped_storage().nbytes() for one in dense}
         weights = {weight.untyped_storage().data_ptr() for weight in self._weights.values()}

@@ -5,6 +5,7 @@ import importlib.util
 import os
 import sys
 import tempfile
+import zlib
 from contextlib import suppress
 from pathlib import Path
 
@@ -25,19 +26,18 @@ class CompileCache:
 
     def get(self, request: bytes) -> bytes:
         """Empty for a miss."""
-        with suppress(OSError):
-            stored = (path := self._path(request)).read_bytes()
-            if hashlib.sha256(answer := stored[32:]).digest() == stored[:32]:
-                with suppress(OSError):
-                    os.utime(path)
-                return answer
+        with suppress(OSError, zlib.error):
+            answer = zlib.decompress((path := self._path(request)).read_bytes())
+            with suppress(OSError):
+                os.utime(path)
+            return answer
         return b""
 
     def put(self, request: bytes, answer: bytes) -> None:
         with suppress(OSError):
             self._folder.mkdir(parents=True, exist_ok=True, mode=0o700)
             with tempfile.NamedTemporaryFile(dir=self._folder, delete=False) as draft:
-                draft.write(hashlib.sha256(answer).digest() + answer)
+                draft.write(zlib.compress(answer, 1))
             Path(draft.name).replace(self._path(request))
             room = self._max_bytes
             for file in sorted(self._folder.iterdir(), key=lambda file: -file.stat().st_mtime_ns):
