@@ -17,13 +17,10 @@ def allocate_in_every_thread() -> None:
 
 
 def start_triton(on_gpu: bool) -> None:
-    """Raises BuildError where Triton cannot run, which its first launch would otherwise find."""
-    try:
-        triton = importlib.import_module("triton")
-        if on_gpu:
-            triton.runtime.driver.active.get_current_target()  # this builds a module with the C compiler
-    except Exception as error:
-        raise BuildError(f"the kernel is in Triton, which cannot run here: {error}") from error
+    """Raises where Triton is missing or cannot run, which its first launch would otherwise find."""
+    triton = importlib.import_module("triton")
+    if on_gpu:
+        triton.runtime.driver.active.get_current_target()  # this builds a module with the C compiler
     if not on_gpu and not triton.knobs.runtime.interpret:
         raise BuildError("the kernel is in Triton, which runs on the CPU only with TRITON_INTERPRET=1")
     allocate_in_every_thread()

@@ -121,5 +121,5 @@ def test_without_triton_a_module_runs_pytorch_and_says_why(exported, monkeypatch
     package = exported(candidate=CANDIDATE)
     model, reference = twins(package, "cpu")
     monkeypatch.setitem(sys.modules, "triton", None)
-    with served(package, by="build"), pytest.warns(package.FallbackWarning, match="Triton, which cannot run here"):
+    with served(package, by="build"), pytest.warns(package.FallbackWarning, match="ModuleNotFoundError.*triton"):
         torch.testing.assert_close(model.eval()(x := torch.randn(4, 64)), reference(x))

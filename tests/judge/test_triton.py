@@ -124,6 +124,7 @@ def test_compiling_is_not_charged_and_no_candidate_can_fill_the_cache(tmp_path, 
     subprocess.run(["gcc", "-shared", "-xc", "/dev/null", "-o", tmp_path / "driver/libcuda.so.1"], check=True)
     (tmp_path / "driver/gcc").write_text('#!/bin/sh\nsleep 4\nexec gcc "$@"\n')
     (tmp_path / "driver/gcc").chmod(0o755)
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     places = {"KERNELTUI_CACHE": "cache", "TRITON_LIBCUDA_PATH": "driver", "LD_LIBRARY_PATH": "driver"}
     for name, place in (places | {"CC": "driver/gcc"}).items():
         monkeypatch.setenv(name, str(tmp_path / place))

@@ -48,7 +48,5 @@ class CompileCache:
         spec = importlib.util.find_spec("triton")
         installed = spec and spec.origin and (spec.origin, Path(spec.origin).stat().st_mtime_ns)
         tools = [os.environ.get(name) for name in ("CC", "TRITON_PTXAS_PATH")]
-        return (
-            self._folder
-            / hashlib.sha256(repr((__version__, sys.version, installed, tools)).encode() + request).hexdigest()
-        )
+        identity = repr((__version__, sys.version, installed, tools)).encode()
+        return self._folder / hashlib.sha256(identity + request).hexdigest()
