@@ -1,5 +1,6 @@
 """The header library's blocks: built here, and checked against torch where there is a GPU."""
 
+import hashlib
 import re
 import subprocess
 import sys
@@ -23,6 +24,12 @@ def test_a_kernel_carries_the_headers_that_it_reaches_and_no_other():
     carried = {Path(name).stem for name in headers_of("#define HEADER <kt/v1/gemm.cuh>\n#include HEADER")}
     assert carried == {"core", "pipeline", "wgmma", "wgmma_forms", "gemm"}
     assert headers_of("#include <kt/../../headers.py>") == {}
+
+
+def test_a_released_version_never_changes():
+    """Stored kernels include it by name. Put a change into a new folder, such as kt/v2."""
+    text = "".join(text for name, text in library().items() if name.startswith("kt/v1/"))
+    assert hashlib.sha256(text.encode()).hexdigest()[:16] == "c01a3f058cae0303"
 
 
 def test_no_tuned_macro_can_replace_a_name_in_a_header():
