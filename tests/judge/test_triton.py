@@ -1,7 +1,5 @@
 """Triton under the real judge: on a GPU, and in Triton's interpreter where there is none."""
 
-import subprocess
-
 import pytest
 
 from kerneltui import paths
@@ -96,9 +94,14 @@ def test_a_backward_pass_is_judged(target):
 
 # With no GPU, Triton's real compiler runs behind a driver that launches nothing.
 WITHOUT_A_DRIVER = """
-import os, sys, types, triton
+import types, triton
 from triton.backends.compiler import GPUTarget
-from triton.backends.nvidia.driver import CudaDriver, CudaLauncher
+from triton.backends.nvidia.driver import CudaDriver
+from triton.runtime.build import compile_module_from_src
+
+EMPTY = '''#include <Python.h>
+static PyModuleDef empty = {PyModuleDef_HEAD_INIT, "empty"};
+PyMODINIT_FUNC PyInit_empty(void) { return PyModule_Create(&empty); }'''
 
 class Driver(CudaDriver):
     utils = types.SimpleNamespace(
@@ -110,24 +113,21 @@ class Driver(CudaDriver):
     __init__ = lambda self: None
 
     def launcher_cls(self, source, metadata):
-        CudaLauncher(source, metadata)
-        return lambda *arguments: print("launched", metadata.name, metadata.num_warps)
+        compile_module_from_src(EMPTY, "empty")
+        return lambda *arguments: None
 
-sys.setdlopenflags(os.RTLD_LAZY)  # the library that stands in for the driver is empty
 triton.runtime.driver.set_active(Driver())
 """
 
 
 @pytest.mark.slow
 def test_compiling_is_not_charged_and_no_candidate_can_fill_the_cache(tmp_path, monkeypatch):
-    (tmp_path / "driver").mkdir()
-    subprocess.run(["gcc", "-shared", "-xc", "/dev/null", "-o", tmp_path / "driver/libcuda.so.1"], check=True)
-    (tmp_path / "driver/gcc").write_text('#!/bin/sh\nsleep 4\nexec gcc "$@"\n')
-    (tmp_path / "driver/gcc").chmod(0o755)
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin/gcc").write_text('#!/bin/sh\nsleep 4\nexec gcc "$@"\n')
+    (tmp_path / "bin/gcc").chmod(0o755)
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    places = {"KERNELTUI_CACHE": "cache", "TRITON_LIBCUDA_PATH": "driver", "LD_LIBRARY_PATH": "driver"}
-    for name, place in (places | {"CC": "driver/gcc"}).items():
-        monkeypatch.setenv(name, str(tmp_path / place))
+    monkeypatch.setenv("KERNELTUI_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("CC", str(tmp_path / "bin/gcc"))
     kernel = WITHOUT_A_DRIVER + KERNEL.replace("    rows[", "    return rows[")
     telling = "built = kernel.run(x, torch.empty_like(x), *x.shape)\n"
     telling += "raise ValueError(built.asm['cubin'][:4], built.metadata.shared)"

@@ -80,7 +80,8 @@ class Meter:
         with tempfile.NamedTemporaryFile(suffix=".json", dir=folder) as trace:
             profiler.export_chrome_trace(trace.name)
             events = json.loads(Path(trace.name).read_bytes())["traceEvents"]
-        binaries = b"".join(path.read_bytes() for path in folder.rglob("*.so") if "triton" not in str(path))
+        libraries = (path for path in folder.rglob("*.so") if "triton" not in str(path.relative_to(folder)))
+        binaries = b"".join(path.read_bytes() for path in libraries)
         kernels = kernels_in(events, lambda signature: self._owns(signature, binaries), device)
         return tuple(replace(kernel, spill_bytes=self.triton_spills.get(kernel.name)) for kernel in kernels)
 
