@@ -27,8 +27,6 @@ def command(workload: str, blocks: tuple[str, ...], **flags: Any) -> None:
     from kerneltui.suite.create import create_from_workload
     from kerneltui.suite.recorded import NOT_ON_RAY
 
-    if flags["stage"] == "write":
-        raise InputError("the profile needs the device, so a split suite starts there, with --stage judge")
     if flags["ray"]:
         raise InputError(NOT_ON_RAY)
 

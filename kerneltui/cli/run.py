@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 @options.model_options
 @click.option("--seed", "seeds", multiple=True, type=Path, metavar="CANDIDATE", help="Start from your own kernel.")
 @click.option("--from", "origin", metavar="NAME[:ID]", help="Take a session's problem, and its best or that branch.")
-@click.option("--fresh", is_flag=True, default=None, help="Start from nothing, without the bank.")
+@click.option("--fresh/--no-fresh", default=None, help="Start from nothing, without the bank.")
 @click.option("--hint", "hints", multiple=True, metavar="TEXT", help="An idea for round 0, word for word.")
 @options.search_options
 @options.engine_options

@@ -36,6 +36,7 @@ from kerneltui.store import catalog
 from kerneltui.store.file import SessionFile
 
 Check = Callable[[TargetName, LanguageName | None], None]  # of this machine. It raises if no search can run
+NO_MODEL = "none"  # as a --model, it sets the settings' models aside
 
 
 class NewSearch(Record):
@@ -172,10 +173,15 @@ async def _take_from(new: NewSearch) -> tuple[Problem, str, dict[str, Any], list
     if new.config.get("target") not in (None, "auto", session.config.target):
         raise InputError(f"{file.name} holds {session.config.target} kernels, so the target cannot be another")
     config = session.config
-    chosen = {"precision": config.precision != "auto", "max_error": config.max_error, "frozen": config.frozen}
-    inherited = {key: getattr(config, key) for key in ("target", "backward", *filter(chosen.get, chosen))}
+    inherited = inherited_demands(config)
     inherited["language"] = ("triton" if seeds[0].in_triton else None) if seeds else config.language
     return with_ranges(session.problem, new.ranges), load_local_state(session.id).data_dir, inherited, seeds
+
+
+def inherited_demands(config: SearchConfig) -> dict[str, Any]:
+    """What `--from` takes over, ahead of the settings."""
+    chosen = {"precision": config.precision != "auto", "max_error": config.max_error, "frozen": config.frozen}
+    return {key: getattr(config, key) for key in ("target", "backward", *filter(chosen.get, chosen))}
 
 
 def with_ranges(problem: Problem, flags: tuple[str, ...]) -> Problem:

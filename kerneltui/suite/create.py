@@ -138,6 +138,8 @@ async def create_from_workload(
     spec: str, new: NewSearch, blocks: Sequence[str] = (), gpus: Sequence[int] = (), check: Check | None = None
 ) -> Path:
     """Profile the workload here, and give each chosen block a session. `blocks` overrules the choice."""
+    if new.stage == "write":
+        raise InputError("the profile needs the device, so a split suite starts there, with --stage judge")
     workload = load_workload(spec)
     kept = recorded.stored(workload)
     async with _drafted(new, workload.name, check) as draft:

@@ -78,7 +78,7 @@ def real(request, monkeypatch):
     """With doubles for the compiler and the judge, the engines are tasks of this process."""
     engines = []
 
-    async def start_engine(path, until_measured=False):
+    async def start_engine(path, options=None, until_measured=False):
         started = asyncio.Event()
 
         def listener(session, recorded):

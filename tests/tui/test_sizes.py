@@ -10,7 +10,7 @@ from kerneltui.records.errors import InputError
 from kerneltui.records.problem import Rival
 from kerneltui.records.verdict import SizeTiming
 from kerneltui.tui.lines import measure, plain
-from kerneltui.tui.screens.new_search import split_sizes
+from kerneltui.tui.screens.start_form import split_sizes
 from kerneltui.tui.views import checks, status
 from tests.tui import synthetic
 from tests.tui.cockpit import cockpit
@@ -66,7 +66,7 @@ def test_the_form_tells_sizes_from_ranges():
     assert split_sizes(" ") == ((), ())
 
 
-async def test_the_form_asks_for_all_that_the_command_line_can(monkeypatch):
+async def test_the_form_stays_open_with_the_reason_for_a_refusal(monkeypatch):
     asked = []
 
     async def refuse(new):
@@ -83,4 +83,4 @@ async def test_the_form_asks_for_all_that_the_command_line_can(monkeypatch):
     [new] = asked
     assert (new.sets, new.ranges, new.also) == (("cols=8",), ("rows=1..64",), ("rows=99", "cols=3"))
     assert list(map(str, new.seeds)) == ["a", "b c"]
-    assert [new.config[key] for key in DEMANDS] == ["tf32", 1e-4, False, True]
+    assert [new.config.get(key) for key in DEMANDS] == ["tf32", 1e-4, None, True]

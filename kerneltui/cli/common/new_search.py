@@ -9,7 +9,7 @@ import msgspec
 
 from kerneltui.cli.common import options
 from kerneltui.cli.common.screen import in_foreground
-from kerneltui.control.create import NewSearch
+from kerneltui.control.create import NO_MODEL, NewSearch
 from kerneltui.control.models import PriceNeededError
 from kerneltui.records.config import SearchConfig
 from kerneltui.search.options import EngineOptions
@@ -22,6 +22,8 @@ def new_search(flags: Mapping[str, Any]) -> NewSearch:
     """A flag fills the field of its name, in a NewSearch or else in its settings."""
     given = {name: value for name, value in flags.items() if value not in (None, ())}
     own = {name: value for name, value in given.items() if name in NewSearch.__struct_fields__}
+    if own.get("models") == (NO_MODEL,):
+        own["models"] = ()
     if origin := own.pop("origin", ""):
         session, _, branch = origin.rpartition(":") if ":" in origin else (origin, "", "")
         own |= {"origin": find_session(session or origin), "origin_branch": branch or None}

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 suite_options = options.together(
     options.model_options,
     options.named_seed_option,
-    click.option("--fresh", is_flag=True, default=None, help="Start from nothing, without the bank."),
+    click.option("--fresh/--no-fresh", default=None, help="Start from nothing, without the bank."),
     click.option("--hint", "hints", multiple=True, metavar="TEXT", help="An idea for round 0 of each search."),
     options.language_option,
     options.search_options,

@@ -33,7 +33,7 @@ class Dialog(ModalScreen[None]):
     def __init__(self, title: str) -> None:
         super().__init__()
         self._title = title
-        self._problem = ""
+        self.problem = ""
         self._busy = False
 
     def fields(self) -> Iterable[Widget]:
@@ -58,7 +58,7 @@ class Dialog(ModalScreen[None]):
 
     def _foot(self, width: int) -> list[Line]:
         keys_ = [("Working…", "warn")] if self._busy else self.key_hints()
-        parts = [self.note(width), paragraphs(self._problem, width, "bad")[:4], [keys_]]
+        parts = [self.note(width), paragraphs(self.problem, width, "bad")[:4], [keys_]]
         lines = [line for part in parts if part for line in [[], *part]]
         return lines if self.query(".field") else lines[1:]
 
@@ -87,7 +87,7 @@ class Dialog(ModalScreen[None]):
         self.query_one(Bar).redraw()
 
     def show_problem(self, problem: str) -> None:
-        self._problem = problem
+        self.problem = problem
         self.redraw()
 
     @on(Input.Submitted)

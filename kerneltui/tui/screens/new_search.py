@@ -1,112 +1,110 @@
-"""The forms that start a search: on a problem, or from a branch of another session."""
+"""The forms that start a search: as `run`, `suite` or `optimize` does, or from a branch of another session."""
 
-import re
+import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
-import msgspec
+from msgspec.structs import replace
+from textual import on
 from textual.widget import Widget
+from textual.widgets import Input, Label
 
-from kerneltui.control import create, detach
-from kerneltui.hardware.targets import CPU, TARGETS
+from kerneltui.control.create import inherited_demands
+from kerneltui.hardware.targets import TARGETS
 from kerneltui.problem.source import shipped_problems
-from kerneltui.records.config import SearchConfig
-from kerneltui.records.errors import InputError, KerneltuiError
-from kerneltui.records.problem import Precision
+from kerneltui.records.errors import InputError
 from kerneltui.tui.base import app_of
 from kerneltui.tui.feed import Feed
 from kerneltui.tui.lines import Line, paragraphs
 from kerneltui.tui.screens.dialog import choice_field, text_field
-from kerneltui.tui.screens.plan import SettingsDialog
+from kerneltui.tui.screens.start_form import FORWARD, TASKS, Request, StartDialog, split_sizes
 from kerneltui.tui.views import status
-from kerneltui.tui.widgets.picker import Picker, split_names
+from kerneltui.tui.widgets.choice import Choice
+from kerneltui.tui.widgets.picker import Picker
+from kerneltui.workload.source import shipped_workloads
 
-FORWARD, TASKS = "forward", {"backward": "with backward", "frozen": "frozen weights"}
-_BETWEEN_SIZES = re.compile(r"[,;\s](?=\w+\s*=)")
-
-
-def split_sizes(text: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """The texts for `--set` and for `--range`, from one list of both."""
-    parts = [part for piece in _BETWEEN_SIZES.split(text) if (part := piece.strip(",; "))]
-    return tuple(part for part in parts if ".." not in part), tuple(part for part in parts if ".." in part)
-
-
-class StartDialog(SettingsDialog):
-    verb = "start"
-
-    def common_fields(self) -> Iterable[Widget]:
-        settings = app_of(self).settings
-        yield text_field("Name", "name", "", "after the problem")
-        yield text_field("Endpoint", "base_url", settings.base_url, "OpenAI; the key is in OPENAI_API_KEY")
-        yield self.models_field(settings.model)
-        yield self.number_fields(settings.search, msgspec.structs.asdict(SearchConfig(CPU.name)))
-
-    def demand_fields(self, chosen: Mapping[str, Any]) -> Iterable[Widget]:
-        task = next((label for name, label in TASKS.items() if chosen.get(name)), FORWARD)
-        yield choice_field("Task", "task", [FORWARD, *TASKS.values()], task)
-        yield choice_field("Precision", "precision", get_args(Precision), chosen.get("precision"))
-        yield text_field("Error at most", "max_error", chosen.get("max_error"), "the grade's")
-
-    def endpoint(self) -> str:
-        return self.value("base_url")
-
-    def request(self) -> create.NewSearch:
-        models = tuple(split_names(self.value("models")))
-        url = self.value("base_url") or None
-        config = self.numbers() | {name: self.value("task") == label for name, label in TASKS.items()}
-        config |= {"precision": self.value("precision"), "max_error": self.number("max_error")}
-        if not self.value("gate"):
-            del config["gate"]
-        return create.NewSearch(name=self.value("name"), models=models, base_url=url, config=config)
-
-    async def start(self, new: create.NewSearch) -> None:
-        app = app_of(self)
-        path = await create.create_session(new)
-        try:
-            await detach.start_engine(path, until_measured=True)
-        except KerneltuiError:
-            await create.discard_if_unmeasured(path)
-            raise
-        await app.open_session(path)
+VERBS = {"one problem": "run", "a suite": "suite", "a whole model": "optimize"}
+SUBJECTS = {  # the label and the hint of what each command takes
+    "run": ("Problem", "a shipped name, or a path"),
+    "suite": ("Problems", "names, paths or folders, with commas"),
+    "optimize": ("Workload", "a shipped name, or a file with get_model()"),
+}
 
 
 class NewSearchDialog(StartDialog):
+    AUTO_FOCUS = "#problem"
+
     def __init__(self) -> None:
         super().__init__("New search")
-        self._problems = Picker(text_field("Problem", "problem", "", "a shipped name, or a path"), "Problems", False)
+        self._subject = text_field("Problem", "problem")
+        self._problems = Picker(self._subject, "Shipped", False)
 
     def fields(self) -> Iterable[Widget]:
+        yield choice_field("Search", "verb", list(VERBS))
         yield self._problems
-        yield from self.common_fields()
-        chosen = app_of(self).settings.search
-        yield choice_field("Target", "target", ["auto", *TARGETS], chosen.get("target"))
-        yield from self.demand_fields(chosen)
+        yield text_field("Blocks", "blocks", "", "the hot ones; or classes or paths, with commas")
+        yield from self.model_fields()
+        yield choice_field("Target", "target", ["auto", *TARGETS], self.usual()["target"])
+        yield from self.demand_fields()
         yield text_field("Sizes", "sizes", "", "the file's; or rows=1..4096, cols=512")
         yield text_field("Also right at", "also", "", "other shapes: rows=1000; rows=7")
-        yield text_field("Your kernels", "seeds", "", "folders to start from, with commas")
+        yield from self.other_fields()
 
     def on_mount(self) -> None:
-        self._problems.offer(shipped_problems())
+        self._fit_fields()
+
+    @on(Choice.Changed)
+    def _fit_fields(self) -> None:
+        """Show what the chosen command takes. A workload has its own sizes, and trains or does not."""
+        verb = VERBS[self.value("verb")]
+        label, hint = SUBJECTS[verb]
+        self._subject.query_one(Label).update(label)
+        self._subject.query_one(Input).placeholder = hint
+        self._problems.several = verb == "suite"
+        self._problems.offer(shipped_workloads() if verb == "optimize" else shipped_problems())
+        for name in ("blocks", "sizes", "also", "ray"):
+            self.query_one(f"#{name}").query_ancestor(".field").display = (verb == "optimize") == (name == "blocks")
+        tasks = [task for task in (FORWARD, *TASKS.values()) if verb != "optimize" or task != TASKS["backward"]]
+        self.query_one("#task", Choice).offer(tasks)
+        self.redraw()
+
+    def request(self) -> Request:
+        verb, (new, engine) = VERBS[self.value("verb")], self.shared(target=self.value("target"))
+        given = self.parts("problem") if verb == "suite" else filter(None, [self.value("problem")])
+        subjects = [os.path.expanduser(one) for one in given]  # noqa: PTH111  # a URL is no path
+        if verb == "optimize":
+            config = {name: value for name, value in new.config.items() if name != "backward"}
+            new, engine = replace(new, config=config, remote=False), replace(engine, ray=None)
+            return Request(verb, subjects, new, engine, self.parts("blocks"))
+        sets, ranges = split_sizes(self.value("sizes"))
+        problem = "".join(subjects) if verb == "run" else ""
+        return Request(
+            verb,
+            subjects,
+            replace(new, problem=problem, sets=sets, ranges=ranges, also=self.parts("also", ";")),
+            engine,
+        )
 
     async def accept(self) -> None:
-        problem, new = self.value("problem"), self.request()
-        if not problem:
-            raise InputError("choose a problem from the list, or give the path of a KernelBench-style file")
-        if "://" in problem:
-            raise InputError("a problem from a URL is shown before it runs, so start it with: kerneltui run URL")
-        sets, ranges = split_sizes(self.value("sizes"))
-        await self.start(
-            msgspec.structs.replace(
-                new,
-                problem=problem,
-                sets=sets,
-                ranges=ranges,
-                also=tuple(filter(None, map(str.strip, self.value("also").split(";")))),
-                seeds=tuple(Path(seed.strip()).expanduser() for seed in self.value("seeds").split(",") if seed.strip()),
-                config=new.config | {"target": self.value("target")},
-            )
-        )
+        from kerneltui.suite.create import create_from_workload, create_suite
+        from kerneltui.suite.detach import start_suite
+
+        app, (verb, subjects, new, engine, blocks) = app_of(self), self.request()
+        if not subjects:
+            label, hint = SUBJECTS[verb]
+            raise InputError(f"choose the {label.lower()}: {hint}")
+        if any("://" in subject for subject in subjects):
+            raise InputError("a problem from a URL is shown before it runs, so start it with the command above")
+        if verb == "run":
+            await self.start_search(new, engine)
+            return
+        if verb == "suite":
+            path = await create_suite(subjects, new)
+        else:
+            path = await create_from_workload(subjects[0], new, blocks, engine.gpus)
+        await start_suite(path, engine)
+        await app.open_session(path)
 
 
 class ForkDialog(StartDialog):
@@ -117,22 +115,32 @@ class ForkDialog(StartDialog):
         self._trusted = status.trusted(feed.file.path, feed.live)
         self._config = feed.live.config
 
+    def usual(self) -> Mapping[str, Any]:
+        return {**super().usual(), **inherited_demands(self._config)}
+
     def fields(self) -> Iterable[Widget]:
-        yield from self.common_fields()
-        yield from self.demand_fields(msgspec.structs.asdict(self._config))
-        yield text_field("Ranges", "sizes", "", "the session's; or rows=1..4096")
         if not self._trusted:
             yield choice_field("Run its code", "trust", ["no", "yes"])
+        yield from self.model_fields()
+        yield from self.demand_fields()
+        yield text_field("Ranges", "sizes", "", "the session's; or rows=1..4096")
+        yield from self.other_fields()
 
     def note(self, width: int) -> list[Line]:
         if self._trusted:
-            return paragraphs(f"{self._branch} is judged again on this machine, and seeds the search.", width, "muted")
-        return paragraphs(status.FOREIGN.format(name=self._origin.stem), width, "warn")
+            said = paragraphs(f"{self._branch} is judged again on this machine, and seeds the search.", width, "muted")
+        else:
+            said = paragraphs(status.FOREIGN.format(name=self._origin.stem), width, "warn")
+        return [*said, *super().note(width)]
+
+    def request(self) -> Request:
+        (new, engine), (sets, ranges) = self.shared(), split_sizes(self.value("sizes"))
+        if sets:
+            raise InputError(f"{sets[0]} is no range. Write NAME=LOW..HIGH, such as rows=1..4096")
+        return Request("run", (), replace(new, ranges=ranges, origin=self._origin, origin_branch=self._branch), engine)
 
     async def accept(self) -> None:
         if not self._trusted and self.value("trust") != "yes":
             raise InputError("nothing runs until you set 'Run its code' to yes")
-        new, (sets, ranges) = self.request(), split_sizes(self.value("sizes"))
-        if sets:
-            raise InputError(f"{sets[0]} is no range. Write NAME=LOW..HIGH, such as rows=1..4096")
-        await self.start(msgspec.structs.replace(new, ranges=ranges, origin=self._origin, origin_branch=self._branch))
+        request = self.request()
+        await self.start_search(request.new, request.engine)

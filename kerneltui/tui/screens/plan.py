@@ -39,12 +39,17 @@ class SettingsDialog(Dialog):
 
     def models_field(self, names: Sequence[str]) -> Picker:
         self._known = names
-        self.models = Picker(text_field("Models", "models", ", ".join(names), "none: use the bank"), "Models", True)
+        self.models = Picker(
+            text_field("Models", "models", ", ".join(names), "none: the bank, and your kernels"), "Models", True
+        )
         return self.models
 
     def number_fields(self, values: dict[str, object], hints: dict[str, object]) -> Widget:
         width = [text_field(label, name, values.get(name), str(hints.get(name, ""))) for name, label in WIDTH.items()]
-        budget = [text_field(label, name, values.get(name), "no limit") for name, label in BUDGET.items()]
+        budget = [
+            text_field(label, name, values.get(name), str(hints.get(name) or "no limit"))
+            for name, label in BUDGET.items()
+        ]
         return columns(width, [*budget, text_field("Gate", "gate", values.get("gate"), "auto, wait, 30")])
 
     def numbers(self) -> dict[str, object]:

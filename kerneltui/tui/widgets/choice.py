@@ -26,6 +26,11 @@ class Choice(Surface, can_focus=True):
         parts = [[(f"● {o}", chosen)] if o == self.value else [(f"○ {o}", "muted")] for o in self.options]
         return [fit(join(parts, "  "), width)]
 
+    def offer(self, options: Sequence[str]) -> None:
+        self.options = list(options)
+        self.value = self.value if self.value in options else options[0]
+        self.redraw()
+
     def watch_has_focus(self, _has_focus: bool) -> None:
         self.redraw()
 

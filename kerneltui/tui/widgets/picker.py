@@ -57,7 +57,7 @@ class Picker(Widget):
         super().__init__()
         self.offers = Offers(title)
         self._field = field
-        self._several = several
+        self.several = several
         self._names: list[str] = []
 
     def compose(self) -> ComposeResult:
@@ -77,7 +77,7 @@ class Picker(Widget):
     def _typed(self) -> tuple[list[str], str]:
         """The names that are complete, and the start of one more."""
         text = self.query_one(Input).value
-        names = split_names(text) if self._several else [text.strip()]
+        names = split_names(text) if self.several else [text.strip()]
         unfinished = names and names[-1] not in self._names and not text.rstrip().endswith(",")
         begun = names[-1].lower() if unfinished else ""
         return (names[:-1], begun) if begun and any(begun in name.lower() for name in self._names) else (names, "")
@@ -89,7 +89,7 @@ class Picker(Widget):
 
     def on_list_pane_chosen(self, message: ListPane.Chosen) -> None:
         names, picked = self._typed()[0], str(message.pane.key)
-        others = [name for name in names if name != picked and self._several]
+        others = [name for name in names if name != picked and self.several]
         self.query_one(Input).value = clean(", ".join(others if picked in names else [*others, picked]))
-        if not self._several:
+        if not self.several:
             self.screen.focus_next()
