@@ -1,21 +1,27 @@
 """`kerneltui profile`: where a workload's time goes, block by block."""
 
 import json
+import math
 import shlex
+import shutil
+import sys
 import zlib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
 from kerneltui.cli.common import options
-from kerneltui.cli.common.text import line, print_table
+from kerneltui.cli.common.text import line, table_lines
 
 if TYPE_CHECKING:
     from kerneltui.hardware.targets import AskedTarget
     from kerneltui.workload.blocks import Block, Profile
 
 _LEAST_SHARE = 0.01  # that gets a row
+_HEADER = ("block", "share", "modules", "calls", "launches", "ms", "host ms", "floor ms", "most gain", "shapes")
+_OPTIONAL = ("shapes", "host ms", "calls", "floor ms", "launches")  # in the order in which a narrow terminal loses them
 
 
 @click.command("profile")
@@ -49,14 +55,14 @@ def command(workload: str, as_json: bool, out: Path | None, target: "AskedTarget
         blocks = [{"class" if key == "class_name" else key: value for key, value in one.items()} for one in blocks]
         click.echo(json.dumps({"total_ms": found.total_ms, "blocks": blocks}))
     else:
-        _print(found, out)
+        _print(found, out, workload)
 
 
-def _print(found: "Profile", out: Path) -> None:
+def _print(found: "Profile", out: Path, workload: str) -> None:
     shown = [block for block in found.blocks if block.share >= _LEAST_SHARE] or found.blocks[:1]
     click.echo(f"One run takes {found.total_ms:.4g} ms. Blocks nest, so their shares overlap.\n")
-    header = ("block", "share", "modules", "calls", "launches", "ms", "host ms", "floor ms", "most gain", "shapes")
-    print_table(header, list(map(_row, shown)))
+    width = shutil.get_terminal_size().columns if sys.stdout.isatty() else math.inf
+    click.echo("\n".join(fitted_table(list(map(_row, shown)), width)))
     if hidden := len(found.blocks) - len(shown):
         click.echo(f"and {hidden} below {_LEAST_SHARE:.0%}, which --json lists")
     if left_out := [block for block in shown if block.reason]:
@@ -66,7 +72,19 @@ def _print(found: "Profile", out: Path) -> None:
     if offered := [block for block in shown if block.problem]:
         best = max(offered, key=lambda block: (len(block.modules) > 1 and not block.leaf, block.share))
         command = f"kerneltui run {shlex.quote(str(out / best.name))}{' --backward' * best.backward}"
-        click.echo(f"\nEach block's problem is in {line(str(out))}. To search one: {line(command)}")
+        click.echo(f"\nEach block's problem is in {line(str(out))}")
+        click.echo(f"To search the hot blocks:  kerneltui optimize {line(shlex.quote(workload))} --model MODEL")
+        click.echo(f"To search one:             {line(command)}")
+
+
+def fitted_table(rows: Sequence[Sequence[object]], width: float) -> list[str]:
+    """Without the columns that would make its lines wrap."""
+    for count in range(len(_OPTIONAL) + 1):
+        kept = [place for place, name in enumerate(_HEADER) if name not in _OPTIONAL[:count]]
+        lines = table_lines([_HEADER[place] for place in kept], [[row[place] for place in kept] for row in rows])
+        if max(map(len, lines)) <= width:
+            break
+    return lines
 
 
 def _row(block: "Block") -> tuple[object, ...]:

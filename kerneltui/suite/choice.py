@@ -41,9 +41,12 @@ def choose_blocks(blocks: Sequence[Block], unfit: Mapping[str, str]) -> dict[str
     return reasons
 
 
-def _outermost_first(block: Block) -> tuple[int, float]:
-    """By depth and not by share, which a block and its one large part have alike, give or take the noise."""
-    return min((len(path.split(".")) if path else 0 for path in block.modules), default=0), -gain(block)
+def _outermost_first(block: Block) -> tuple[bool, int, float]:
+    """By depth and not by share, which a block and its one large part have alike, give or take the noise.
+
+    A leaf comes last, since a norm may serve both in the layers and, nearer the top, after them.
+    """
+    return block.leaf, min((len(path.split(".")) if path else 0 for path in block.modules), default=0), -gain(block)
 
 
 def _layers_suffice(block: Block, layers: Sequence[Block]) -> bool:

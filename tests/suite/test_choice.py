@@ -25,6 +25,11 @@ def test_whole_layers_go_before_their_stack_and_their_parts():
     assert reasons["attention"] == "it overlaps layer" and "less than 2%" in reasons["pooler"]
 
 
+def test_a_final_norm_does_not_displace_the_layers_that_have_such_norms_too():
+    norm = block("norm", [*(f"{layer}.norm" for layer in LAYERS), "encoder.norm"], 0.05, leaf=True)
+    assert chosen(choose_blocks([*ENCODER, norm], {})) == ["embeddings", "layer"]
+
+
 def test_the_parts_stand_in_for_a_layer_that_cannot_be_cut_out():
     assert chosen(choose_blocks(ENCODER, {"layer": "it takes a callable"})) == ["attention", "embeddings"]
 

@@ -12,11 +12,13 @@ import pytest
 import torch
 
 from kerneltui import paths
+from kerneltui.cli.profile import fitted_table
 from kerneltui.problem.source import load_problem
 from kerneltui.records.errors import InputError
 from kerneltui.workload.blocks import Block, overlap
 from kerneltui.workload.profile import profile
 from kerneltui.workload.source import load_workload, shipped_workloads
+from kerneltui.workload.worker.survey import survey
 from tests.workload import decoder
 
 
@@ -202,3 +204,19 @@ def test_blocks_overlap_when_one_holds_the_other_in_the_same_work():
     assert overlap(block("layers.1.mlp", "forward"), block("layers.1"))
     assert not overlap(block("layers.1"), block("layers.10"))
     assert not overlap(block("layers.1"), block("layers.1", "prefill"))
+
+
+def test_one_pass_that_fills_its_own_cache_is_no_decoding():
+    class Cache(decoder.Cache):
+        def get_seq_length(self, layer_idx=0):  # as in transformers
+            return self.layers[layer_idx].count
+
+    layers = decoder.get_model()[0]
+    calls = survey(dict(layers.named_children()), lambda: decoder.step(layers, torch.ones(2, 4), Cache(3)))
+    assert [call.phase for call in calls] == ["forward"] * 3
+
+
+def test_a_narrow_terminal_loses_columns_and_no_line_wraps():
+    rows = [["new_gelu_activation_prefill", "14.3%", 5, 10, 80, 63.17, 63.17, 0.1463, "1.17×", "[1, 3, 3072], …"]]
+    narrow, wide = fitted_table(rows, 80), fitted_table(rows, 200)
+    assert max(map(len, narrow)) <= 80 and "most gain" in narrow[0] and "shapes" in wide[0]

@@ -47,7 +47,9 @@ def survey(modules: Mapping[str, torch.nn.Module], run: Callable[[], object]) ->
     counter = _WorkCounter()
 
     def watcher(id: CallId, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        calls.append(call := Call(id, phases[-1] if phases[-1] != "forward" else _phase(args, kwargs)))
+        calls.append(
+            call := Call(id, phases[-1] if phases[-1] != "forward" else _phase(args, kwargs, indices[id.path]))
+        )
         reader = None
         try:
             reader = CallReader(type(modules[id.path]), indices[id.path], args, kwargs)
@@ -79,15 +81,16 @@ def survey(modules: Mapping[str, torch.nn.Module], run: Callable[[], object]) ->
     return calls
 
 
-def _phase(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Phase:
-    """A call that gets an empty cache fills it, and one that gets a filled one decodes."""
+def _phase(args: tuple[Any, ...], kwargs: dict[str, Any], index: int | None) -> Phase:
+    """A call that gets an empty cache fills it, and one that gets a filled one decodes.
+
+    A layer looks at its own entry, since a model that makes the cache itself has filled those of the layers before.
+    """
     for name, value in (*enumerate(args), *kwargs.items()):
         if is_cache(value) or (name in _CACHE_KEYWORDS and value is not None):
-            if hasattr(value, "get_seq_length"):
-                try:
-                    return "decode" if value.get_seq_length() else "prefill"
-                except (ValueError, TypeError, IndexError, NotImplementedError):
-                    pass  # not every kind of cache has a length
+            for arguments in ([index], []) if index else ([],):
+                with suppress(AttributeError, ValueError, TypeError, IndexError, NotImplementedError):
+                    return "decode" if value.get_seq_length(*arguments) else "prefill"  # not every kind has a length
             held = tensors_in(getattr(value, "__dict__", value))
             return "decode" if any(one.numel() and one.any() for one in held) else "prefill"
     return "forward"
