@@ -12,6 +12,8 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from kerneltui import __version__, paths
+from kerneltui.build.languages import TRITON
+from kerneltui.build.languages.choice import require
 from kerneltui.control.create import (
     Check,
     ModelNeededError,
@@ -57,6 +59,10 @@ class _Draft:
         if backward and self.settled.config.frozen:
             raise InputError("it runs in training, which changes the weights, and --frozen says that they never do")
         settled = replace(self.settled, config=replace(self.settled.config, backward=backward, max_minutes=None))
+        if name in self.own and "language" not in self.new.config:  # its seeds stay in their own
+            if in_triton := all(seed.in_triton for seed in self.own[name].values()):
+                require(TRITON, settled.config.target)
+            settled = replace(settled, config=replace(settled.config, language="triton" if in_triton else None))
         try:
             return replace(settled, config=config_for(problem, self.new, settled, name in self.own))
         except ModelNeededError as error:

@@ -5,6 +5,7 @@ import itertools
 import json
 import subprocess
 import sys
+import threading
 
 import pytest
 
@@ -97,9 +98,11 @@ def real(request, monkeypatch):
 async def test_a_search_is_started_from_home_steered_extended_exported_and_forked(tmp_path, monkeypatch, real):
     monkeypatch.setenv("TORCH_COMPILE_DISABLE", "1")
     (problem := tmp_path / "scale.py").write_text(PROBLEM)
-    attempts = itertools.count()
+    attempts, may_answer = itertools.count(), threading.Event()
+    may_answer.set()
 
     def respond(task, _prompt):
+        may_answer.wait(60)
         idea = {"title": ("One plain loop", "Stream the stores")[next(attempts) > 0], "category": "memory"}
         return json.dumps({"ideas": [idea]}) if task == "ideas" else REPLY.format(attempt=next(attempts))
 
@@ -118,11 +121,13 @@ async def test_a_search_is_started_from_home_steered_extended_exported_and_forke
                 await ui.press("space")
                 await ui.until(lambda: "+ add a round" in ui.text() and not ui.app.feed.file.engine_alive(), 200)
                 assert (ui.session.state, ui.session.finished_rounds) == ("done", 2)
+                may_answer.clear()  # or the third round may end the search before it gets a fourth
                 await ui.press("plus")
                 await ui.told("now has 3 rounds")
                 await ui.until(lambda: ui.session.gate or len(ui.session.rounds) == 3, seconds=200)
                 await ui.press("plus", *(["space"] if ui.session.gate else []))
                 await ui.told("now has 4 rounds")
+                may_answer.set()
                 await ui.until(lambda: ui.session.finished_rounds == 3, seconds=200)
                 assert all(ui.session.branches[branch].speedup for branch in ui.session.rounds[2].branches)
                 await ui.press("S", "enter")

@@ -3,10 +3,11 @@
 from msgspec.structs import replace
 
 from kerneltui.records import events as ev
+from kerneltui.records.suite import Member, SuiteCreated, new_suite
 from kerneltui.settings.file import Settings
 from kerneltui.tui.app import KernelApp
 from kerneltui.tui.lines import plain
-from kerneltui.tui.views import nodes, sessions, status
+from kerneltui.tui.views import nodes, sessions, status, suite_status
 from kerneltui.tui.views.documents import Document
 from tests.tui import synthetic
 from tests.tui.cockpit import Cockpit, cockpit
@@ -31,6 +32,10 @@ async def test_a_disturbed_timing_is_marked_wherever_its_figure_is(live):
     for lines in ([sessions.row(summary, 0, 76)], sessions.story(summary, 76)):
         assert "%*" in " ".join(map(plain, lines))
     assert "disturbed" in " ".join(map(plain, status.header("live", session, False, 78)))
+    suite = new_suite(0.0, SuiteCreated("", session.config, (Member("one", "live"),)))
+    suite.sessions["one"] = session
+    assert "%*" in plain(sessions.row(sessions.summarize_suite(live.file.path, suite), 0, 76))
+    assert "disturbed" in " ".join(map(plain, suite_status.header("s", suite, True, 78)))
 
 
 async def test_enter_opens_the_source_from_any_list(past):

@@ -66,6 +66,7 @@ def summarize_suite(path: Path, suite: Suite) -> Summary:
     else:
         eager, strongest = (check.speedup, check.speedup_strongest) if check else (None, None)
         rival = nodes.short_name(check.strongest) if check and check.strongest else ""
+    mark = "*" * (not suite.workload and suite_status.disturbed(suite))
     cells = [
         status.state(suite),
         [(suite_status.subject(suite), "")],
@@ -73,7 +74,7 @@ def summarize_suite(path: Path, suite: Suite) -> Summary:
         [(", ".join(spec.name for spec in suite.config.models) or "the bank", "muted")],
         [(str(sum(session.finished_rounds for session in sessions)), "")],
         [(str(sum(len(session.branches) for session in sessions)), "")],
-        [(figures.percent(strongest or eager), "best bold")] if eager else [],
+        [(figures.percent(strongest or eager) + mark, "best bold")] if eager else [],
         [(rival if strongest else "eager", "muted")] if eager else [],
         [(figures.percent(eager), "muted")] if eager else [],
         [(figures.tokens(usage), "")] if usage.tokens else [],

@@ -8,7 +8,7 @@ from kerneltui.records.suite import Suite
 from kerneltui.text import plural
 from kerneltui.tui.keys import Keymap
 from kerneltui.tui.lines import Line, clip, flow, join, measure, spread
-from kerneltui.tui.views import figures, members, status
+from kerneltui.tui.views import figures, members, nodes, status
 
 
 def subject(suite: Suite) -> str:
@@ -23,7 +23,13 @@ def device(suite: Suite) -> str:
 def header(name: str, suite: Suite, loaded: bool, width: int) -> list[Line]:
     """Totals wait until every session is read."""
     run = [(figures.millis(suite.total_ms), ""), (" a run", "muted")] if suite.total_ms else []
-    place = join([[(name, "bold"), (f" {subject(suite)}", "muted")], run, clip([(device(suite), "")], 26)])
+    place = join(
+        [
+            [(name, "bold"), (f" {subject(suite)}" * (subject(suite) != name), "muted")],
+            run,
+            clip([(device(suite), "")], 26),
+        ]
+    )
     place = join([place, status.strategy(suite.config)])
     spent = status.spent(suite.config, suite_usage(suite), suite.running_seconds) if loaded else []
     gains = (_gains(suite) if suite.workload else _scores(suite)) if loaded else [[("reading its sessions…", "muted")]]
@@ -44,6 +50,7 @@ def _gains(suite: Suite) -> list[Line]:
         found.append((f", {figures.percent(check.speedup)} of eager", "muted"))
     else:
         found = [(figures.percent(check.speedup), "best bold"), (" of eager", "")]
+    hope += [(", disturbed", "warn")] * disturbed(suite)
     stale = check and check.verdict != "failed" and not check_is_current(suite)
     label = ("measured with earlier kernels ", "warn") if stale else ("measured ", "muted")
     return [[("projected ", "muted"), *hope], [label, *found]]
@@ -57,7 +64,13 @@ def _scores(suite: Suite) -> list[Line]:
             faster = f", faster on {figures.percent(result.fast_1)}"
             mean = (figures.percent(result.geomean), "best bold" if len(lines) == 1 else "bold")
             lines.append([("geomean ", "muted"), mean, (f" of {name}", ""), (faster, "muted")])
+    lines[-1] += [(", disturbed", "warn")] * disturbed(suite)
     return [join(lines[:2], "   "), *lines[2:]]
+
+
+def disturbed(suite: Suite) -> bool:
+    """Whether a timing in its geometric mean or its projection was."""
+    return any(nodes.disturbed(one.branches[one.best]) for one in suite.sessions.values() if one.best)
 
 
 def tally(suite: Suite) -> Line:
