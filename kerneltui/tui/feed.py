@@ -97,10 +97,13 @@ class Feed:
             self._read_until = samples[-1].time
         return bool(samples)
 
-    async def show_presence(self, last_key: float) -> None:
-        """Tell the engine that someone is watching, so that it opens a gate, and holds it after a key."""
+    async def show_presence(self, last_key: float, at_once: bool = False) -> None:
+        """Tell the engine that someone is watching, so that it opens a gate, and holds it after a key.
+
+        An engine that has just started needs it `at_once`, since the one before took the marks with it.
+        """
         gate = self.live.gate
-        holds = gate is not None and not gate.held and last_key > self._marked
+        holds = at_once or (gate is not None and not gate.held and last_key > self._marked)
         if self.file.writable and self.running and (holds or time.time() - self._marked >= PRESENCE_SECONDS):
             self._marked = time.time()
             await self.file.mark_screen(self._screen, last_key)

@@ -159,6 +159,7 @@ class SteeringScreen(WatchingScreen):
 
             await detach.start_engine(self.feed.file.path)
             await self.catch_up()
+            await self.feed.show_presence(app_of(self).last_key, at_once=True)
 
         if self.feed.running:
             return
