@@ -23,7 +23,11 @@ def test_a_wheel_holds_the_shipped_problems_and_sessions_and_every_template(tmp_
     call(*PIP, "wheel", *OFFLINE, "-w", tmp_path / "wheel", root)
     with zipfile.ZipFile(next((tmp_path / "wheel").iterdir())) as wheel:
         held = set(wheel.namelist())
-    shipped = [path for pattern in ("problems/*/problem.py", "sessions/*.ktui") for path in root.glob(pattern)]
+    shipped = [
+        path
+        for pattern in ("problems/*/problem.py", "sessions/*.ktui", "workloads/*.py")
+        for path in root.glob(pattern)
+    ]
     data = [path for path in root.glob("kerneltui/**/*") if path.is_file() and path.suffix != ".pyc"]
     assert shipped and {f"kerneltui/shipped/{path.relative_to(root)}" for path in shipped} <= held
     assert {str(path.relative_to(root)) for path in data} <= held
@@ -42,10 +46,11 @@ def test_a_wheel_and_a_git_install_work_from_any_folder(checkout, tmp_path, call
         assert {file.filename: file.CRC for file in one.filelist} == {f.filename: f.CRC for f in other.filelist}
         assert f"kerneltui-{__version__}.dist-info/licenses/LICENSE" in one.namelist()
 
+    # They are the same, file for file, so one install stands for both.
     # The dependencies come from this environment. Plain paths leave its editable kerneltui out of sight.
     home = tmp_path / "venv"
     venv.create(home, symlinks=True)
-    call(*PIP, "--python", home / "bin/python", "install", *OFFLINE, wheel)
+    call(*PIP, "--python", home / "bin/python", "install", *OFFLINE, from_git)
     folders = [folder for folder in sys.path if folder.endswith("-packages") or folder in site.getsitepackages()]
     (next(home.glob("lib/*/site-packages")) / "dependencies.pth").write_text("\n".join(folders))
     checkout.rename(tmp_path / "gone")
@@ -63,6 +68,14 @@ def test_a_wheel_and_a_git_install_work_from_any_folder(checkout, tmp_path, call
     kerneltui("run", "softmax", "--name", "first", "--headless", "--target", "cpu", "--rounds", "1", "--set", "rows=8")
     session = json.loads(kerneltui("show", "first", "--json"))
     assert session["state"] == "done" and session["best"]
+    kerneltui("export", "first", "--as", "report", "--out", "first.html")
+    assert "gated_block" in kerneltui("profile", "tiny_mlp", "--target", "cpu")
+    kerneltui("optimize", "tiny_mlp", "--name", "m", "--target", "cpu", "--tune", "0")
+    kerneltui("export", "m", "--as", "patch", "--out", ".", "--package", "fast")
+    [workload] = home.glob("lib/*/site-packages/kerneltui/shipped/workloads/tiny_mlp.py")
+    use = f"import fast, runpy; w = runpy.run_path({str(workload)!r}); w['run'](fast.apply(w['get_model']()))"
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert call(home / "bin/python", "-c", f"{use}; print(fast.stats()['kernel'])", cwd=away) == "24\n"
 
 
 @pytest.mark.parametrize("arguments", [["--help"], ["--version"], ["list"], ["run", "--help"]])
