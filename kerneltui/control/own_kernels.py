@@ -13,19 +13,21 @@ OwnKernels = dict[str, dict[str, Candidate]]  # by the problem's name, and then 
 _NAMED = 10  # problems, in a message
 
 
-def own_kernels(seeds: Sequence[Path], names: Collection[str], target: TargetName) -> OwnKernels:
+def own_kernels(
+    seeds: Sequence[Path], names: Collection[str], target: TargetName, searched: Collection[str] = ()
+) -> OwnKernels:
     """A seed is NAME=CANDIDATE, a candidate that is named after its problem, or a folder of such.
 
-    With one problem, any candidate is for that one.
+    With one problem, or only one that is `searched`, any candidate is for that one.
     """
     found: OwnKernels = {}
     for seed in seeds:
-        for name, path in _places(seed, names):
+        for name, path in _places(seed, names, searched or names):
             found.setdefault(name, {})[str(path)] = load_candidate(path, target)
     return found
 
 
-def _places(seed: Path, names: Collection[str]) -> list[tuple[str, Path]]:
+def _places(seed: Path, names: Collection[str], searched: Collection[str]) -> list[tuple[str, Path]]:
     name, equals, rest = str(seed).partition("=")
     exists = os.path.lexists(seed := seed.expanduser())
     if equals and not exists and name in names:
@@ -36,7 +38,7 @@ def _places(seed: Path, names: Collection[str]) -> list[tuple[str, Path]]:
         inside = [(name, seed / f"{name}{suffix}") for name in names for suffix in ("", ".py")]
         if inside := [(name, path) for name, path in inside if os.path.lexists(path) and path.name != "model.py"]:
             return inside
-        if (stem := seed.name.removesuffix(".py")) in names or len(names) == 1:
-            return [(stem if stem in names else next(iter(names)), seed)]
+        if (stem := seed.name.removesuffix(".py")) in names or len(searched) == 1:
+            return [(stem if stem in names else next(iter(searched)), seed)]
     known = ", ".join(list(names)[:_NAMED]) + ", …" * (len(names) > _NAMED)
     raise InputError(f"--seed {seed}: say what it is for, as NAME=CANDIDATE. The names are {known}")

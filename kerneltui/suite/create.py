@@ -5,7 +5,7 @@ import itertools
 import re
 import secrets
 import shutil
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
 
@@ -51,8 +51,8 @@ class _Draft:
         self.members: list[Member] = []
         self.own: OwnKernels = {}
 
-    def take_seeds(self, names: Sequence[str]) -> None:
-        self.own = own_kernels(self.new.seeds, names, self.settled.config.target)
+    def take_seeds(self, names: Sequence[str], searched: Sequence[str] = ()) -> None:
+        self.own = own_kernels(self.new.seeds, names, self.settled.config.target, searched)
 
     def settled_for(self, name: str, problem: Problem, backward: bool) -> Settled:
         """Raises InputError if the problem cannot be searched. The time budget is the suite's alone."""
@@ -157,9 +157,14 @@ async def create_from_workload(
 
 
 async def _add_blocks(draft: _Draft, blocks: Sequence[Block], folder: Path, names: Sequence[str]) -> None:
-    draft.take_seeds([block.name for block in blocks])
+
+    def choose(unfit: Mapping[str, str]) -> dict[str, str]:
+        return named_blocks(blocks, unfit, names) if names else choose_blocks(blocks, unfit)
+
+    hoped = choose({block.name: block.reason or "it cannot be cut out" for block in blocks if not block.problem})
+    draft.take_seeds(list(hoped), [name for name, reason in hoped.items() if not reason])
     fit, unfit = await asyncio.to_thread(_searchable, blocks, draft)
-    reasons = named_blocks(blocks, unfit, names) if names else choose_blocks(blocks, unfit)
+    reasons = choose(unfit)
     if unused := next((name for name in draft.own if reasons[name]), None):
         raise InputError(f"--seed is for {unused}, which is not searched: {reasons[unused]}. --block chooses blocks")
     for block in blocks:

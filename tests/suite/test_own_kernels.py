@@ -35,6 +35,7 @@ def test_a_seed_finds_its_problem_or_asks_for_its_name():
     assert found("mine") == found("mine/a") == {"a": ["mine/a"]}
     assert found("b=mine/a", "b=x=y") == {"b": ["mine/a", "x=y"]}
     assert found("x=y", names=["x"]) == {"x": ["x=y"]}
+    assert list(own_kernels([Path("x=y")], ("a", "b"), "cpu", searched=["b"])) == ["b"]
     for seed, message in (("x=y", "The names are a, b"), ("c=mine/a", "The names are"), ("a=no", "does not exist")):
         with pytest.raises(InputError, match=message):
             found(seed)
