@@ -74,7 +74,7 @@ def test_a_profile_groups_calls_and_writes_problems_that_a_patch_can_use(blocks,
     assert loaded.needs == ("recorded.pt", "weights.pt")
     assert {stat.S_IMODE((folder / name).stat().st_mode) for name in loaded.needs} == {0o600}
     assert "class Layer" in loaded.context
-    assert "| matmul | [1, 4] [4, 4] | 1 |" in loaded.context
+    assert "| mm | [1, 4] [4, 4] | 1 |" in loaded.context
     assert str(decoder.MARK)[:6] not in loaded.source + loaded.context + loaded.files["block_layer_decode.py"]
     assert str(folder.parent) not in repr(loaded)
     assert not list(folder.parent.glob(".recording*"))

@@ -10,18 +10,17 @@ import linecache
 import re
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from types import CodeType, FrameType
-from typing import Any
 
 import torch
-from torch.profiler import ProfilerActivity
 
 from kerneltui.judge.worker.common.tensors import output_leaves
+from kerneltui.judge.worker.timing.operators import operator_times
 from kerneltui.problem.source import BLOCK_RUNTIME
 
 MAX_SOURCE = 60_000  # characters
-_MOST_OPERATORS, _MOST_PARTS = 30, 80
+_MOST_PARTS = 80
 _ON_TENSORS = re.compile(r"\b(torch|F)\.(?!compiler\.|is_|jit\.)")
 _PLUMBING = ("torch", "problem", BLOCK_RUNTIME, "kerneltui", *sys.stdlib_module_names)
 
@@ -40,7 +39,7 @@ def write_context(model: torch.nn.Module, inputs: Callable[[], list[torch.Tensor
 
     ran = _code_that_runs(functools.partial(step, fresh()))
     given = fresh()
-    operators = _operator_rows(functools.partial(step, given), given[0].device)
+    operators = operator_times(functools.partial(step, given), given[0].device)
     return "\n".join(
         [
             "### Its parts\n\n```text",
@@ -49,7 +48,7 @@ def write_context(model: torch.nn.Module, inputs: Callable[[], list[torch.Tensor
             _source(model, ran) or "# PyTorch's own",
             f"```\n\n### PyTorch's time for each operator, in its largest call{' with its backward pass' * training}\n",
             "| operator | input shapes | calls | ms |\n|---|---|---|---|",
-            *operators,
+            *(f"| {one.name} | {one.shapes} | {one.calls} | {one.time_ms:.3g} |" for one in operators),
             "",
         ]
     )
@@ -144,27 +143,3 @@ def _definition(file: str, name: str, methods: set[str]) -> str:
         elif isinstance(node, ast.arg):
             node.annotation = None
     return ast.unparse(tree)
-
-
-def _operator_rows(run: Callable[[], None], device: torch.device) -> Iterator[str]:
-    on_gpu = device.type == "cuda"
-    activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * on_gpu]
-    with torch.profiler.profile(activities=activities, record_shapes=True) as profiler:
-        run()
-        if on_gpu:
-            torch.cuda.synchronize()
-    times: dict[tuple[str, str], list[float]] = defaultdict(list)
-    for event in profiler.events() or ():
-        if _is_an_outer_operator(event):
-            shapes = " ".join(str(shape) for shape in event.input_shapes or () if shape)
-            times[event.name[6:], shapes].append((event.device_time_total if on_gpu else event.cpu_time_total) / 1000)
-    for (name, shapes), each in sorted(times.items(), key=lambda row: -sum(row[1]))[:_MOST_OPERATORS]:
-        if sum(each):
-            yield f"| {name} | {shapes} | {len(each)} | {sum(each):.3g} |"
-
-
-def _is_an_outer_operator(event: Any) -> bool:
-    parent = event.cpu_parent
-    while parent is not None and not parent.name.startswith("aten::"):
-        parent = parent.cpu_parent
-    return parent is None and bool(event.name.startswith("aten::"))

@@ -1,6 +1,6 @@
 """PyTorch's time for each operator of a call.
 
-Not by torch.profiler: it slows every later launch of its process, and this process times PyTorch against candidates.
+Not by torch.profiler: it slows every later launch of its process, and a worker times PyTorch against candidates.
 """
 
 import statistics
@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from kerneltui.judge.worker.common.tensors import tensors_in
 from kerneltui.records.problem import OperatorTime
 
-MOST_OPERATORS = 30
+_MOST_OPERATORS = 30
 _TIMED_CALLS = 5  # of an operator on the same shapes; the others are counted
 _MOST_TIMED = 2_000
 _LEAD_CYCLES = 500_000  # about 0.25 ms, in which Python queues the operator
@@ -36,7 +36,7 @@ def operator_times(run: Callable[[], object], device: torch.device) -> tuple[Ope
     for (name, shapes), reads in timer.stopwatches.items():
         calls = timer.calls[name, shapes]
         times.append(OperatorTime(name, shapes, calls, calls * statistics.median(read() - idle_ms for read in reads)))
-    return tuple(sorted((one for one in times if one.time_ms > 0), key=lambda one: -one.time_ms)[:MOST_OPERATORS])
+    return tuple(sorted((one for one in times if one.time_ms > 0), key=lambda one: -one.time_ms)[:_MOST_OPERATORS])
 
 
 class _Timer(TorchDispatchMode):
