@@ -67,6 +67,8 @@ class Baseline(Record):
     operators: tuple[OperatorTime, ...] = ()  # the slowest first; with ranges, at the largest size
     l2_bytes_per_s: float = 0.0  # that a card's multiprocessors read together; 0 where it is unknown
     shared_bytes_per_s: float = 0.0
+    launch_ms: float = 0.0  # of a kernel that does nothing; 0 where it is unknown
+    sizes_ms: tuple[float, ...] = ()  # PyTorch eager at each of `timed_sizes`
     returns: str = ""  # where the outputs have names: Python that puts them together, such as {'logits': outputs[0]}
 
 

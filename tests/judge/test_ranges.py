@@ -26,6 +26,7 @@ def test_an_honest_kernel_gets_geometric_means_and_shows_no_random_size(court):
     verdict = court.judge(model(CALL), court.rows(XY, SOFTMAX))
     assert verdict.outcome == "correct", verdict.reason
     assert [at.sizes for at in verdict.shapes] == list(court.baseline.timed_sizes) == timed_points(RANGES)
+    assert len(court.baseline.sizes_ms) == len(verdict.shapes) and min(court.baseline.sizes_ms) > 0
     assert verdict.speedup == pytest.approx(statistics.geometric_mean(at.timing.speedup for at in verdict.shapes))
     assert verdict.timing.speedup_low < verdict.speedup < verdict.timing.speedup_high
     assert verdict.speedup <= verdict.other_timing.speedup

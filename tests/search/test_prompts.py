@@ -27,11 +27,14 @@ async def test_the_example_in_the_prompt_builds(new, endpoint, device):
 
 async def test_the_prompt_gives_each_operators_time_and_the_rates_on_the_chip(new, endpoint, monkeypatch):
     doubles, operators = Doubles(H100), (OperatorTime("mm", "[8, 4] [4, 2]", 3, 0.25), OperatorTime("sin", "", 1, 0.1))
-    measured = msgspec.structs.replace(MATMUL, operators=operators, l2_bytes_per_s=5.5e12, shared_bytes_per_s=3e13)
+    measured = msgspec.structs.replace(
+        MATMUL, operators=operators, launch_ms=0.00214, l2_bytes_per_s=5.5e12, shared_bytes_per_s=3e13
+    )
     monkeypatch.setattr(doubles, "start", lambda: asyncio.sleep(0, measured))
     await (await new(rounds=1, ideas=1, doubles=doubles, target="cuda", new={"remote": True})).run()
     system = endpoint.requests[0].body["messages"][0]["content"]
     assert "\n| mm | [8, 4] [4, 2] | 3 | 0.25 |\n| sin |" in system and "read L2 at 5.5 TB/s" in system
+    assert "nothing takes 2.1 µs" in system
 
 
 def test_the_menu_changes_and_fits_the_hardware():

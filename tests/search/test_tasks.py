@@ -27,7 +27,11 @@ class Sized(Doubles):
         self.sizes = tuple(timed_points(self.spec.problem.ranges))
         gradients = ("input 0",) * self.spec.backward
         return replace(
-            await super().start(), timed_sizes=self.sizes, sizes=self.spec.problem.sizes, gradients=gradients
+            await super().start(),
+            timed_sizes=self.sizes,
+            sizes=self.spec.problem.sizes,
+            gradients=gradients,
+            sizes_ms=tuple(at["size"] / 8 for at in self.sizes),
         )
 
     async def judge(self, build, confirm=False):
@@ -43,6 +47,7 @@ async def test_prompts_give_the_ranges_the_backward_pass_and_the_strongest(new, 
     for words in (
         "size from 1 to 4",
         "timed at: size=1; ",
+        "PyTorch eager takes 0.125, ",
         "torch.autograd.Function",
         "those of: input 0.",
         "training",

@@ -156,17 +156,18 @@ def _floors_ms(spec: JudgeSpec, sweep: Sweep) -> list[float]:
 
 def _over_ranges(largest: Baseline, sweep: Sweep, floors_ms: list[float], clock_ms: float) -> Baseline:
     """Its times become geometric means. That of the floors is a floor for that of the times."""
-    times = [(largest.eager_ms, largest.loose_ms)]
+    times = []
     for size in sweep.timed[:-1]:
         with sweep.at(size) as checklist:
             times.append(_times(checklist, checklist.reference.draw().inputs, clock_ms))
-    eager, loose = zip(*times, strict=True)
+    eager, loose = zip(*times, (largest.eager_ms, largest.loose_ms), strict=True)
     return msgspec.structs.replace(
         largest,
         eager_ms=geometric_mean(eager),
         loose_ms=geometric_mean(loose) if all(loose) else None,
         limit_ms=geometric_mean(floors_ms) if all(floors_ms) else 0.0,
         timed_sizes=tuple(size.point for size in sweep.timed),
+        sizes_ms=eager,
     )
 
 
@@ -180,14 +181,15 @@ def _measure(spec: JudgeSpec, checklist: Checklist, clock_ms: float) -> Baseline
         for layout, result in zip(behaviour.layouts, behaviour.results, strict=False)
     ]
     inputs.clear()
-    needs = count_needs(reference)
+    needs, peaks = count_needs(reference), backend.peaks()
     baseline = Baseline(
         device=backend.describe(),
         reference_grade=own_grade,
         grade=grade,
         reference_error=checklist.tolerance.usual_error,
         eager_ms=eager_ms,
-        limit_ms=roofline.floor_ms(needs, backend.peaks(), spec.frozen),
+        limit_ms=roofline.floor_ms(needs, peaks, spec.frozen),
+        launch_ms=peaks.launch_ms if peaks else 0.0,
         bytes_moved=needs.input_bytes + needs.weight_bytes + needs.output_bytes,
         flops=needs.flops,
         bytes_per_s=roofline.copy_rate(backend),
