@@ -15,9 +15,9 @@ def is_workbench(session: Session) -> bool:
 
 
 def own_kernels(session: Session) -> list[Branch]:
-    """The user's that are worth tuning and profiling, the latest first."""
+    """The user's that are worth tuning and profiling, the latest first. A copy may list other values to try."""
     own = [branch for branch in reversed(session.branches.values()) if branch.kind in ("seed", "submit")]
-    return [branch for branch in own if branch.speedup and not (branch.pruned or branch.same_as or branch.outdated)]
+    return [branch for branch in own if branch.speedup and not (branch.pruned or branch.outdated)]
 
 
 def fastest_setting(session: Session, branch: Branch) -> Branch:

@@ -24,7 +24,8 @@ async def improve(journal: Journal, evaluator: Evaluator) -> bool:
             await journal.record(*trials)
             await journal.show("tuning")
             return True
-    await evaluator.profile([fastest_setting(session, branch).id for branch in own_kernels(session)])
+    fastest = [fastest_setting(session, branch) for branch in own_kernels(session)]
+    await evaluator.profile([branch.same_as or branch.id for branch in fastest])
     return len(session.branches) > known or any(branch.source for branch in unfinished(session))
 
 

@@ -7,7 +7,7 @@ from kerneltui.records.suite import Member, SuiteCreated, new_suite
 from kerneltui.settings.file import Settings
 from kerneltui.tui.app import KernelApp
 from kerneltui.tui.lines import plain
-from kerneltui.tui.views import nodes, sessions, status, suite_status
+from kerneltui.tui.views import chart, ideas, nodes, sessions, status, suite_status
 from kerneltui.tui.views.documents import Document
 from tests.tui import synthetic
 from tests.tui.cockpit import Cockpit, cockpit
@@ -36,6 +36,18 @@ async def test_a_disturbed_timing_is_marked_wherever_its_figure_is(live):
     suite.sessions["one"] = session
     assert "%*" in plain(sessions.row(sessions.summarize_suite(live.file.path, suite), 0, 76))
     assert "disturbed" in " ".join(map(plain, suite_status.header("s", suite, True, 78)))
+
+
+async def test_a_tie_that_reads_higher_changes_no_figure_of_the_best(live):
+    def timed(speedup):
+        verdict = synthetic.correct(speedup)
+        return replace(verdict, timing=replace(verdict.timing, low_ms=0.9 * verdict.timing.time_ms))
+
+    await live.file.append(ev.BranchJudged("b1", timed(4)), ev.BranchJudged("b2", timed(4.04)))
+    session = await live.file.load()
+    assert (session.best, session.branches["b2"].idea) == ("b1", "i1")
+    assert chart.of(session).best[0] == session.branches["b1"].speedup
+    assert plain(nodes.result(session, session.branches["b1"])) in plain(ideas.row(session, "i1", 60))
 
 
 async def test_enter_opens_the_source_from_any_list(past):

@@ -19,7 +19,7 @@ class Mark(NamedTuple):
 
 
 class Chart(NamedTuple):
-    best: list[float]  # the highest speedup of each round; 0 where nothing was correct
+    best: list[float]  # the speedup of each round's best; 0 where nothing was correct
     rounds: int
     marks: list[Mark]
     lead: float = 1.0  # the speedup that reads as 100%
@@ -29,13 +29,15 @@ def of(session: Session, known: Sequence[float] = ()) -> Chart:
     """`known` is the best of the first rounds, where nothing has changed."""
     best = list(known)
     for round_ in session.rounds[len(best) :]:
-        branches = map(session.branches.__getitem__, round_.branches)
-        best.append(max((branch.speedup or 0.0 for branch in branches if not branch.pruned), default=0.0))
+        top = nodes.best_of(session, round_.branches)
+        best.append(top.speedup or 0.0 if top and not top.pruned else 0.0)
     marks = [Mark("eager", 1.0, "─", "muted")]
     if (lead := nodes.lead(session)) > 1:
         marks.insert(0, Mark(nodes.short_name(nodes.against(session)), lead, "┄", "info"))
     if (baseline := session.baseline) and baseline.limit_ms:
-        marks.append(Mark("limit", baseline.eager_ms / baseline.limit_ms, "═", "operator"))
+        verdict = session.branches[session.best].verdict if session.best else None
+        eager_ms = verdict.timing.reference_ms if verdict and verdict.timing else baseline.eager_ms  # as in its pane
+        marks.append(Mark("limit", eager_ms / baseline.limit_ms, "═", "operator"))
     return Chart(best, max(len(best), 1 if session.state == "done" else session.config.rounds), marks, lead)
 
 

@@ -110,8 +110,9 @@ def _unusual_values(session: Session, branch: Branch) -> str:
 
 
 def best_of(session: Session, branches: list[str]) -> Branch | None:
+    """The session's best if it is among them, though a tie may read higher. A pruned one only if there is no other."""
     timed = (branch for branch in map(session.branches.__getitem__, branches) if branch.speedup)
-    return max(timed, key=lambda branch: branch.speedup or 0, default=None)
+    return max(timed, key=lambda branch: (branch.id == session.best, not branch.pruned, branch.speedup), default=None)
 
 
 def gain_over(session: Session, branch: Branch, other: str | None) -> float | None:

@@ -83,7 +83,7 @@ def _best(session: Session, roomy: bool) -> Line:
     line += [(" outdated", "warn")] if best.outdated else []
     line += [(", disturbed", "warn")] if timing.disturbed else []
     if best.id == session.seed:
-        line.append((" yours", "operator"))
+        line.append((", yours", "operator"))
     elif ratio := nodes.gain_over(session, best, session.seed):
         line += [(" ", ""), *figures.gain(ratio), (" over yours", "muted")]
     if nodes.lead(session) > 1:
@@ -227,7 +227,11 @@ def farewell(path: Path, session: Session | Suite) -> str:
         return f"The {kind} is {now}. Review it: kerneltui attach {name}"
     waits = session.paused or (gate and gate.deadline is None)
     bench = isinstance(session, Session) and is_workbench(session)
-    lines = [f"Detached. The {kind} waits for you." if waits else f"Detached. The {kind} goes on."]
+    lines = [
+        f"Detached. The {kind} waits for you."
+        if waits or (bench and session.state == "waiting")
+        else f"Detached. The {kind} goes on."
+    ]
     lines += [f"  return:    kerneltui attach {name}"]
     lines += [f"  continue:  kerneltui steer {name} continue"] if waits else []
     lines += [f"  submit:    kerneltui steer {name} submit CANDIDATE"] if bench else []
