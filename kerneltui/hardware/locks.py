@@ -12,6 +12,7 @@ from typing import Literal
 Mode = Literal["free", "shared", "alone"]
 CPU = "cpu"
 _POLL_SECONDS = 0.005
+_LOOK_SECONDS = 0.05  # between looks for a timing that waits
 
 
 def folder() -> Path:
@@ -36,6 +37,7 @@ class DeviceLock:
         self._device, self._waiting = device, waiting
         self._mode: Mode = "free"
         self._held: int | None = None
+        self._looked = 0.0
 
     def _steps(self, mode: Mode) -> Iterator[None]:
         """Change to a mode, yielding whenever it must wait. All pass a turnstile, so builds cannot starve a timing."""
@@ -72,6 +74,19 @@ class DeviceLock:
             yield
         finally:
             self._change(before)
+
+    def give_way(self, settle: Callable[[], None]) -> None:
+        """Between steps of long, shared work: a timing that waits goes first. `settle` leaves the device idle."""
+        if self._mode != "shared" or time.monotonic() - self._looked < _LOOK_SECONDS:
+            return
+        turnstile = _open(f"{self._device}-next")
+        wanted = not try_flock(turnstile, fcntl.LOCK_SH)
+        os.close(turnstile)
+        if wanted:
+            settle()
+            with self.held("free"):
+                pass
+        self._looked = time.monotonic()
 
     @asynccontextmanager
     async def awaited(self, mode: Mode) -> AsyncIterator[None]:

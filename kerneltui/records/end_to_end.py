@@ -13,6 +13,14 @@ class BlockOutcome(Record):
     fallbacks: int = 0
 
 
+class FormRun(Record):
+    """The workload in one of PyTorch's forms that passed the check."""
+
+    name: str
+    time_ms: float
+    peak_bytes: int | None = None  # beyond the weights; None on the CPU, and for a CUDA graph
+
+
 class EndToEnd(Record):
     """Times are of one `run(model)`, by the wall clock. `time_ms` and the speedups are None unless it is "correct".
 
@@ -34,6 +42,8 @@ class EndToEnd(Record):
     error: float | None = None  # relative, against a run in higher precision
     reference_error: float | None = None  # PyTorch's own
     blocks: tuple[BlockOutcome, ...] = ()
+    peak_bytes: int | None = None
+    forms: tuple[FormRun, ...] = ()  # the workload as it is comes first
 
     @property
     def kept(self) -> tuple[BlockOutcome, ...]:

@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Mapping, Sequence
 
 from kerneltui.records.errors import InputError
-from kerneltui.workload.blocks import Block, holds, overlap
+from kerneltui.workload.blocks import NOT_NAMED, Block, holds, overlap
 
 LEAST_GAIN = 0.02  # of the whole run's time; a search for less would not show in the end-to-end check
 MOST_BLOCKS = 8
@@ -77,4 +77,4 @@ def named_blocks(blocks: Sequence[Block], unfit: Mapping[str, str], names: Seque
                 chosen.append(block)
             elif rival not in fit:
                 raise InputError(f"--block {name}: {block.name} overlaps {rival.name}, so choose one of them")
-    return {b.name: "" if b in chosen else unfit.get(b.name, "--block does not name it") for b in blocks}
+    return {b.name: "" if b in chosen else unfit.get(b.name, NOT_NAMED) for b in blocks}

@@ -2,7 +2,7 @@
 
 import shutil
 import tempfile
-from collections.abc import AsyncIterator, Collection, Iterator
+from collections.abc import AsyncIterator, Collection, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
 from pathlib import Path, PurePosixPath
 
@@ -85,7 +85,12 @@ def _unchanged(workload: Workload, kept: Problem) -> bool:
 
 @asynccontextmanager
 async def profiled(
-    workload: Workload, suite_id: str, target: TargetName, gpus: Collection[int]
+    workload: Workload,
+    suite_id: str,
+    target: TargetName,
+    gpus: Collection[int],
+    only: Sequence[str],
+    classes: Sequence[str] = (),
 ) -> AsyncIterator[tuple[Profile, Path]]:
     """A profile in a draft folder. What `keep` has not taken from there is deleted."""
     (home := _root() / suite_id).mkdir(0o700, exist_ok=True)
@@ -93,7 +98,7 @@ async def profiled(
         shutil.rmtree(stale, ignore_errors=True)
     card = choose_cards(tuple(gpus))[0] if TARGETS[target].uses_card else None
     with tempfile.TemporaryDirectory(prefix=".draft-", dir=home) as draft:
-        yield await profile(workload, Path(draft), target, card), Path(draft)
+        yield await profile(workload, Path(draft), target, card, only, classes), Path(draft)
 
 
 def keep(draft: Path, suite_id: str, block: str) -> Path:
@@ -111,8 +116,9 @@ def missing_tensors(suite: Suite) -> list[str]:
 async def restore_tensors(suite: Suite, gpus: Collection[int]) -> None:
     """Run the workload if any are missing, and tell the sessions where theirs are."""
     if missing := missing_tensors(suite):
+        classes = [suite.members[name].class_name for name in missing]
         with workload_of(suite) as workload:
-            async with profiled(workload, suite.id, suite.config.target, gpus) as (found, draft):
+            async with profiled(workload, suite.id, suite.config.target, gpus, missing, classes) as (found, draft):
                 blocks = {block.name: block for block in found.blocks}
                 for name in missing:
                     if not (block := blocks.get(name)) or not block.problem:

@@ -43,6 +43,11 @@ class ProfileRequest(Record):
     samples: str  # an empty folder in `out`, which is removed afterwards
     target: TargetName
     lock: str  # the device's name in `hardware.locks`
+    only: tuple[str, ...] = ()  # if any: just the blocks of these names, classes or paths get a problem
+    classes: tuple[str, ...] = ()  # if any: just these are looked at, and nothing is timed
+
+
+NOT_NAMED = "--block does not name it"
 
 
 def holds(outer: str, inner: str) -> bool:

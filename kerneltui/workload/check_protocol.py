@@ -3,6 +3,7 @@
 from typing import Literal
 
 from kerneltui.records.base import Record
+from kerneltui.records.end_to_end import FormRun
 from kerneltui.records.hardware import TargetName
 from kerneltui.sandbox.access import Access
 
@@ -47,3 +48,5 @@ class Findings(Record):
     strongest: str | None = None
     strongest_ms: float | None = None
     notes: tuple[str, ...] = ()
+    peak_bytes: int | None = None
+    forms: tuple[FormRun, ...] = ()

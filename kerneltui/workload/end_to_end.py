@@ -147,4 +147,6 @@ def _verdict(
         speedup_strongest=findings.strongest_ms and findings.strongest_ms / findings.time_ms,
         compiled=findings.compiled,
         error=findings.error,
+        peak_bytes=findings.peak_bytes,
+        forms=findings.forms,
     )

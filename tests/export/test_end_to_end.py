@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from kerneltui.hardware.locks import CPU, DeviceLock
 from kerneltui.records.errors import InputError
 from kerneltui.workload.worker.check import selection
 from kerneltui.workload.worker.check.answers import Answers
@@ -55,7 +56,7 @@ def bench_of(tmp_path, monkeypatch):
 
     def make(run, dtype=torch.float32):
         (path := tmp_path / "checked_work.py").write_text(MODEL.format(dtype=dtype) + run)
-        return Bench(path, "cpu")
+        return Bench(path, "cpu", DeviceLock(CPU))
 
     yield make
     sys.modules.pop("checked_work", None)
@@ -109,7 +110,7 @@ def test_a_workload_that_proves_nothing_is_refused(bench_of, run, cause):
 
 def test_masks_nans_and_shapes():
     def error(got, wanted):
-        return errors_of(Effects({"y": got}), Effects({"y": wanted}))["y"]
+        return errors_of(Effects({"y": got}), Effects({"y": wanted}), got.device)["y"]
 
     wanted = torch.tensor([3.0, 4.0, torch.finfo(torch.float32).min, math.nan])
     assert error(torch.tensor([3.0, 4.5, -65504, math.nan]).half(), wanted) == pytest.approx(0.1)

@@ -11,8 +11,9 @@ from kerneltui.policy import curves
 from kerneltui.policy import suite as policy
 from kerneltui.policy.budget import usage_with_lost
 from kerneltui.policy.workbench import against_yours, gain_over_yours
-from kerneltui.records.end_to_end import EndToEnd
+from kerneltui.records.end_to_end import EndToEnd, FormRun
 from kerneltui.records.models import Usage
+from kerneltui.records.report import bytes_words
 from kerneltui.records.suite import Suite
 from kerneltui.text import plural
 
@@ -52,8 +53,8 @@ def _usage(suite: Suite, name: str) -> Usage:
 
 
 def _check_json(suite: Suite, check: EndToEnd) -> dict[str, object]:
-    blocks = [msgspec.structs.asdict(block) for block in check.blocks]
-    return msgspec.structs.asdict(check) | {"blocks": blocks, "current": policy.check_is_current(suite)}
+    parts = {key: list(map(msgspec.structs.asdict, getattr(check, key))) for key in ("blocks", "forms")}
+    return msgspec.structs.asdict(check) | parts | {"current": policy.check_is_current(suite)}
 
 
 def _member_json(suite: Suite, name: str) -> dict[str, object]:
@@ -129,6 +130,9 @@ def _gain(name: str, suite: Suite) -> Iterator[str]:
         times = f"{check.time_ms:.4g} ms against {check.reference_ms:.4g}"
         how = ", with torch.compile on the patched model" * check.compiled
         yield f"end to end: {strongest}{check.speedup:.2f}× the workload as it is, {times}{how}"
+        runs = [FormRun("patched", check.time_ms, check.peak_bytes), *check.forms] if check.forms else []
+        for run in runs:
+            yield f"  {run.name}: {run.time_ms:.4g} ms" + (f", {bytes_words(run.peak_bytes)}" if run.peak_bytes else "")
     elif check:
         yield f"end to end: {check.verdict.replace('_', ' ')}: {check.reason}"
     else:

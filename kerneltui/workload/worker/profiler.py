@@ -2,7 +2,7 @@
 
 import gc
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,12 +16,13 @@ from kerneltui.judge.worker.timing import roofline
 from kerneltui.problem.source import WEIGHTS_FILE
 from kerneltui.records.errors import InputError
 from kerneltui.runtime.weights import weights_of
-from kerneltui.workload.blocks import Block, Profile, ProfileRequest
+from kerneltui.workload.blocks import NOT_NAMED, Block, Profile, ProfileRequest
 from kerneltui.workload.worker import child, timing
 from kerneltui.workload.worker.capture import capture, choose_samples, save
 from kerneltui.workload.worker.cutting import Cutter
 from kerneltui.workload.worker.groups import Group, Instance, group_calls, read_instances
 from kerneltui.workload.worker.survey import survey
+from kerneltui.workload.worker.watching import CallId, watched
 
 _MOST_SHAPES = 8
 _MOST_GAIN = 1000.0
@@ -47,18 +48,19 @@ def profile(request: ProfileRequest) -> Profile:
     path, samples, backend = Path(request.workload), Path(request.samples), BACKENDS[request.target]()
     lock = DeviceLock(request.lock)
     torch.compiler.set_stance("force_eager")  # compiled code calls no module
-    watched = _watch(path, backend, lock, samples)
+    seen = _watch(request, backend, lock)
     gc.collect()  # the model is gone, which leaves room for each block's own copy
     backend.release_memory()
     torch.set_default_dtype(torch.float32)
-    cutter, blocks = Cutter(path, Path(request.out), samples, watched.instances, backend), []
-    for group in watched.groups:
-        with lock.held("shared"):
-            blocks.append(_block(group, cutter.cut_out(group), watched))
-    return Profile(watched.total_ms, tuple(blocks))
+    cutter, blocks = Cutter(path, Path(request.out), samples, seen.instances, backend), []
+    for group in seen.groups:
+        with lock.held("free" if group.reason else "shared"):
+            blocks.append(_block(group, cutter.cut_out(group), seen))
+    return Profile(seen.total_ms, tuple(blocks))
 
 
-def _watch(path: Path, backend: Backend, lock: DeviceLock, samples: Path) -> _Watched:
+def _watch(request: ProfileRequest, backend: Backend, lock: DeviceLock) -> _Watched:
+    path, samples = Path(request.workload), Path(request.samples)
     seed_everything(0)
     workload = child.load(path)
     with child.blamed(path, "get_model()"):
@@ -74,24 +76,38 @@ def _watch(path: Path, backend: Backend, lock: DeviceLock, samples: Path) -> _Wa
         with child.blamed(path, what):
             workload.run(model)
 
+    def run_in_steps() -> None:
+        with watched(modules, giving_way):
+            run()
+
+    def giving_way(id: CallId, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
+            lock.give_way(backend.synchronize)
+        return forward(*args, **kwargs)
+
     with lock.held("shared"):
-        run()
+        run_in_steps()
     what = "run(model), called again,"
-    with lock.held("alone"):
-        total_ms = timing.total_ms(prepare, run, backend.device)
-        times, rates = timing.time_calls(modules, prepare, run, backend.device), _rates(backend)
+    total_ms, times, rates = 1.0, timing.Times({}, {}), _Rates(1.0, 1.0)
+    if not request.classes:
+        with lock.held("alone"):
+            total_ms = timing.total_ms(prepare, run, backend.device)
+            times, rates = timing.time_calls(modules, prepare, run, backend.device), _rates(backend)
     with lock.held("shared"):
         prepare()
-        if not (calls := survey(modules, run)):
+        if not (calls := survey(modules, run_in_steps, request.classes)):
             raise InputError("run(model) calls neither the model that it is given nor any module of it")
         instances, tensors = read_instances(modules)
         groups = sorted(group_calls(calls, instances), key=lambda group: -_share(group, times.elapsed))
+        for group in groups if request.only else ():
+            if not {group.name, group.instance.class_name, *group.paths} & set(request.only):
+                group.reason = group.reason or NOT_NAMED
         choose_samples(groups)
         recorded = {call.id.path for group in groups for call in group.samples}
         keys = {key for name in recorded for key in instances[name].tensor_paths.values()}
         save({key: tensor.detach() for key, tensor in tensors.items() if key in keys}, samples / WEIGHTS_FILE)
         prepare()
-        capture(modules, instances, groups, run, samples)
+        capture(modules, instances, groups, run_in_steps, samples)
     return _Watched(total_ms, times, rates, instances, groups)
 
 

@@ -4,7 +4,7 @@ import bisect
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -38,8 +38,8 @@ class Call:
     nodes: tuple[int, int] = (0, 0)  # of autograd
 
 
-def survey(modules: Mapping[str, torch.nn.Module], run: Callable[[], object]) -> list[Call]:
-    """In the order in which they start."""
+def survey(modules: Mapping[str, torch.nn.Module], run: Callable[[], object], classes: Collection[str]) -> list[Call]:
+    """In the order in which they start. With `classes`, all others' calls get no form, which saves much time."""
     indices = {path: index_of(module)[0] for path, module in modules.items()}
     calls: list[Call] = []
     phases: list[Phase] = ["forward"]
@@ -52,7 +52,8 @@ def survey(modules: Mapping[str, torch.nn.Module], run: Callable[[], object]) ->
         )
         reader = None
         try:
-            reader = CallReader(type(modules[id.path]), indices[id.path], args, kwargs)
+            if not classes or type(modules[id.path]).__name__ in classes:
+                reader = CallReader(type(modules[id.path]), indices[id.path], args, kwargs)
         except UndescribableError as error:
             call.form = str(error)
         operators, flops, node = counter.operators, counter.flops, next_node()

@@ -13,6 +13,7 @@ from kerneltui.workload.worker.survey import NodeSums
 from kerneltui.workload.worker.watching import CallId, next_node, watched
 
 _MOST_RUNS, _ENOUGH_SECONDS = 5, 1.0
+_ONE_RUN_SECONDS = 5.0  # in a shorter one, what happens only the first time could be much of the time
 
 
 class Times(NamedTuple):
@@ -51,11 +52,11 @@ def _wall_ms(run: Callable[[], object], device: torch.device) -> float:
 
 
 def _turns(prepare: Callable[[], None]) -> Iterator[None]:
-    end = perf_counter() + _ENOUGH_SECONDS
-    for _ in range(_MOST_RUNS):
+    started = perf_counter()
+    for done in range(_MOST_RUNS):
         prepare()
         yield
-        if perf_counter() > end:
+        if perf_counter() - started > (_ENOUGH_SECONDS if done else _ONE_RUN_SECONDS):
             return
 
 

@@ -26,7 +26,7 @@ from kerneltui.workload.worker.check.forms import time_forms
 from kerneltui.workload.worker.check.selection import Patch, select
 
 
-def _survey(path: Path, target: str, scratch: Path) -> Survey:
+def _survey(path: Path, target: str, scratch: Path, lock: locks.DeviceLock) -> Survey:
     source = read_source(path)
     files, needs = companions(parse_source(source, path.name), path.parent)
     recorder = LoadRecorder(scratch, path.parent, system_access() | python_access())
@@ -41,7 +41,7 @@ def _survey(path: Path, target: str, scratch: Path) -> Survey:
 
     torch.UntypedStorage.from_file = staticmethod(noted)  # type: ignore[method-assign]  # safetensors maps files by it
     started = time.monotonic()
-    bench = Bench(path, target)
+    bench = Bench(path, target, lock)
     with child.blamed(path, "run(model)"):
         bench.run(bench.copy())
     named = named_access(str(path.parent / name) for name in (path.name, *files, *needs))
@@ -63,9 +63,10 @@ def _answer(request: CheckRequest) -> Survey | Findings:
     confine.die_with_parent()
     with lock.held("shared"):
         if request.stage == "survey":
-            return _survey(path, request.target, scratch)
+            return _survey(path, request.target, scratch, lock)
         _enter_sandbox(request, scratch)
         bench = Bench(path, request.target, lock)
+        bench.leave_gpu_while_compiling()
         answers = Answers(bench)
         sys.path.append(str(Path(request.package).parent))
         patch = Patch(importlib.import_module(f"{Path(request.package).name}.runtime.patch.swap"), request.frozen)

@@ -74,7 +74,7 @@ class Answers:
             again = effects_of(bench, self.plain, self._teacher)
         if not first.tensors:
             raise InputError("run(model) returns no tensor and makes no gradient, so there is nothing to compare")
-        if not _related(errors_of(again, first), first):
+        if not _related(errors_of(again, first, bench.device), first):
             raise InputError(
                 "run(model) gives other results each time, though the seeds of torch, NumPy and random are the same. "
                 "Make it do the same work on each call"
@@ -85,8 +85,8 @@ class Answers:
         usual = sizes.most_common(1)[0][0]
         self._multiple = SIXTEEN_BIT_MULTIPLE if usual.itemsize <= 2 else REFERENCE_MULTIPLE
         wide = self._widened(usual, torch.float32 if usual.itemsize <= 2 else torch.float64)
-        self._answer = wide if wide and _related(errors_of(first, wide), wide) else first
-        own = [errors_of(run, self._answer) for run in (first, again)]
+        self._answer = wide if wide and _related(errors_of(first, wide, bench.device), wide) else first
+        own = [errors_of(run, self._answer, bench.device) for run in (first, again)]
         self._own = {name: max(errors[name] for errors in own) for name in own[0]}
         self._exact = {name for name, tensor in self._answer.tensors.items() if is_exact(tensor)}
         self.reference_error = self._largest(self._own)
@@ -108,7 +108,7 @@ class Answers:
 
     def compare(self, model: torch.nn.Module, floor: float) -> Comparison:
         """Runs it once. Each tensor may be off by a multiple of PyTorch's own error, or by `floor`."""
-        errors = errors_of(effects_of(self._bench, model, self._teacher), self._answer)
+        errors = errors_of(effects_of(self._bench, model, self._teacher), self._answer, self._bench.device)
         allowed = {
             name: max(self._multiple * own, NEAR_TIES if name in self._exact else floor, 1e-300)
             for name, own in self._own.items()

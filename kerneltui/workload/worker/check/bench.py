@@ -2,11 +2,13 @@
 
 import copy
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
+from torch._dynamo.callback import CallbackArgs, CallbackTrigger, callback_handler
 
 from kerneltui.hardware.locks import DeviceLock
 from kerneltui.judge.worker.common.loading import seed_everything
@@ -15,21 +17,34 @@ from kerneltui.runtime.weights import weights_of
 from kerneltui.workload.worker import child
 
 SEED = 0
+_COMPILING = (CallbackTrigger.DYNAMO, CallbackTrigger.LAZY_BACKWARD)
 
 
 class Bench:
     """The model itself is never run, so every copy starts as `get_model()` left it. Raises InputError."""
 
-    def __init__(self, path: Path, target: str, lock: DeviceLock | None = None) -> None:
+    def __init__(self, path: Path, target: str, lock: DeviceLock) -> None:
         self.path, self.on_gpu, self._lock = path, target == "cuda", lock
         seed_everything(SEED)
-        self._workload = child.load(path)
+        with lock.held("free"):  # its imports take many seconds
+            self._workload = child.load(path)
         with child.blamed(path, "get_model()"):
             self.model: torch.nn.Module = self._workload.get_model()
         if not isinstance(self.model, torch.nn.Module):
             raise InputError(f"get_model() must return a torch.nn.Module, and returned a {type(self.model).__name__}")
+        self.device = torch.device(target)
+        self.warm: WeakKeyDictionary[torch.nn.Module, float] = WeakKeyDictionary()  # the milliseconds of a run
         self.generates = hasattr(self.model, "generation_config")  # until a run shows that it calls no generate()
-        self._saved = {name: weight.detach().to("cpu", copy=True) for name, weight in weights_of(self.model).items()}
+        self._saved = {name: self.kept(weight) for name, weight in weights_of(self.model).items()}
+
+    def kept(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A copy. It stays on a GPU that is three quarters empty, since a large model's take seconds to move."""
+        tensor = tensor.detach().to_dense()
+        if tensor.is_cuda:
+            free, total = torch.cuda.mem_get_info(tensor.device)
+            if free - tensor.nbytes > total * 3 // 4:
+                return tensor.clone()
+        return tensor.to("cpu", copy=True)
 
     def copy(self, change: Callable[[torch.Tensor], torch.Tensor] = lambda tensor: tensor) -> torch.nn.Module:
         """It has the model's own tensors, but for those of which `change` makes new ones."""
@@ -57,6 +72,7 @@ class Bench:
         seed_everything(SEED)
         model.zero_grad()
         self.wait()
+        self._lock.give_way(self.wait)
 
     def work(self, model: torch.nn.Module) -> Any:
         result = self._workload.run(model)
@@ -72,4 +88,26 @@ class Bench:
             torch.cuda.synchronize()
 
     def alone(self) -> AbstractContextManager[None]:
-        return self._lock.held("alone") if self._lock else nullcontext()
+        return self._lock.held("alone")
+
+    def peak_bytes(self, model: torch.nn.Module) -> int | None:
+        """The most that a run holds of a GPU's memory beyond the weights. A CUDA graph's own memory is not seen."""
+        if not self.on_gpu:
+            return None
+        self.prepare(model)
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        self.work(model)
+        return torch.cuda.max_memory_allocated() - before
+
+    def leave_gpu_while_compiling(self) -> None:
+        """A compilation takes minutes, in which no other session could time a kernel."""
+        unlocked = ExitStack()
+
+        def leave(reason: CallbackArgs) -> None:
+            if self.on_gpu and reason.callback_trigger in _COMPILING:
+                self.wait()
+                unlocked.enter_context(self._lock.held("free"))
+
+        callback_handler.register_start_callback(leave)
+        callback_handler.register_end_callback(lambda _: unlocked.close())

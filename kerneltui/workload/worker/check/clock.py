@@ -1,5 +1,6 @@
 """Times runs by the wall clock. The models take turns, so that a drift of the machine falls on all alike."""
 
+import itertools
 import math
 import statistics
 import time
@@ -11,6 +12,7 @@ from kerneltui.workload.worker.check.bench import Bench
 
 _WARM_UPS = 3  # a compiled CUDA graph is warmed up, captured and replayed
 _LEAST_ROUNDS, _MOST_ROUNDS = 9, 61
+_CLEAR_ROUNDS = 5  # will do for slow runs if no two models' times overlap; the fewest in which one can be told faster
 _SECONDS = 8.0  # after which no round but the least ones starts
 _TURN_SECONDS = 0.02  # a quicker run is repeated in its turn
 _ONE_SIDED_95 = 1.645
@@ -25,18 +27,24 @@ def _milliseconds(bench: Bench, model: torch.nn.Module) -> float:
 
 def in_turn(bench: Bench, models: Sequence[torch.nn.Module], longer: int = 1) -> list[list[float]]:
     """For each model, the milliseconds of one run in each round."""
-    warm = [min(_milliseconds(bench, model) for _ in range(_WARM_UPS)) for model in models]
-    repeats = min(20, math.ceil(_TURN_SECONDS * 1000 / max(warm)))
+    for model in models:
+        if model not in bench.warm:
+            bench.warm[model] = min(_milliseconds(bench, model) for _ in range(_WARM_UPS))
+    repeats = min(20, math.ceil(_TURN_SECONDS * 1000 / max(bench.warm[model] for model in models)))
     times: list[list[float]] = [[] for _ in models]
     with bench.alone():
         end = time.monotonic() + _SECONDS * longer
         for done in range(_MOST_ROUNDS * longer):
-            if done >= _LEAST_ROUNDS * longer and time.monotonic() > end:
+            if time.monotonic() > end and (done >= _LEAST_ROUNDS * longer or (done >= _CLEAR_ROUNDS and _apart(times))):
                 break
             for step in range(len(models)):
                 place = (done + step) % len(models)
                 times[place].append(statistics.median(_milliseconds(bench, models[place]) for _ in range(repeats)))
     return times
+
+
+def _apart(times: Sequence[Sequence[float]]) -> bool:
+    return all(max(quicker) < min(slower) for quicker, slower in itertools.pairwise(sorted(times, key=min)))
 
 
 def speedup(ours: Sequence[float], theirs: Sequence[float]) -> float:

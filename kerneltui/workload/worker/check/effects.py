@@ -20,7 +20,7 @@ Tensors = dict[str, torch.Tensor]
 
 @dataclasses.dataclass
 class Effects:
-    """By names that a message can use. All tensors are on the host."""
+    """By names that a message can use."""
 
     outputs: Tensors = dataclasses.field(default_factory=dict)
     gradients: Tensors = dataclasses.field(default_factory=dict)  # the first that each parameter got
@@ -45,10 +45,6 @@ def _leaves(value: Any, path: str) -> Iterator[tuple[str, Any]]:
 
 def is_exact(tensor: torch.Tensor) -> bool:
     return not (tensor.is_floating_point() or tensor.is_complex())
-
-
-def _on_host(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().to_dense().to("cpu", copy=True)
 
 
 def _logits_in(output: Any) -> torch.Tensor | None:
@@ -84,13 +80,13 @@ def effects_of(bench: Bench, model: torch.nn.Module, teacher: Sequence[torch.Ten
         found.calls += 1
         if teacher is not None and (logits := _logits_in(output)) is not None:
             step = len(found.logits)
-            found.logits[f"the logits of call {step + 1}"] = _on_host(logits)
+            found.logits[f"the logits of call {step + 1}"] = bench.kept(logits)
             if step < len(teacher) and teacher[step].shape == logits.shape:
                 logits.detach().copy_(teacher[step])
 
     def reached(name: str, gradient: torch.Tensor) -> None:
         if name not in found.gradients:
-            found.gradients[name] = _on_host(gradient)
+            found.gradients[name] = bench.kept(gradient)
 
     bench.rewind(model)
     with ExitStack() as hooks:
@@ -106,14 +102,14 @@ def effects_of(bench: Bench, model: torch.nn.Module, teacher: Sequence[torch.Ten
         if isinstance(leaf, int | float | numpy.ndarray | numpy.number) and numpy.asarray(leaf).dtype.kind in "biufc":
             leaf = torch.from_numpy(numpy.array(leaf))
         if isinstance(leaf, torch.Tensor):
-            found.outputs[path] = _on_host(leaf)
+            found.outputs[path] = bench.kept(leaf)
         found.discrete |= isinstance(leaf, str) or (isinstance(leaf, torch.Tensor) and is_exact(leaf))
     return found
 
 
-def errors_of(got: Effects, answer: Effects) -> dict[str, float]:
+def errors_of(got: Effects, answer: Effects, device: torch.device) -> dict[str, float]:
     """For each of the answer's tensors: the relative L2 error, or for integers the share that differs."""
-    sizes = [(_squares(it, it)[1], it.numel()) for it in answer.gradients.values()]
+    sizes = [(_squares(it, it, device)[1], it.numel()) for it in answer.gradients.values()]
     usual = sum(size for size, _ in sizes) / max(1, sum(count for _, count in sizes))
     ours, errors = got.tensors, {}
     for name, wanted in answer.tensors.items():
@@ -121,15 +117,15 @@ def errors_of(got: Effects, answer: Effects) -> dict[str, float]:
         if given is None or given.shape != wanted.shape or is_exact(given) != is_exact(wanted):
             errors[name] = math.inf
         elif is_exact(wanted):
-            errors[name] = float((given != wanted).sum()) / max(1, wanted.numel())
+            errors[name] = float((given.cpu() != wanted.cpu()).sum()) / max(1, wanted.numel())
         else:
-            error, size = _squares(given, wanted)
+            error, size = _squares(given, wanted, device)
             least = _CANCELLED**2 * usual * wanted.numel() if name in answer.gradients else 0.0
             errors[name] = math.inf if math.isnan(error) else math.sqrt(error / max(size, least, 1e-300))
     return errors
 
 
-def _squares(given: torch.Tensor, wanted: torch.Tensor) -> tuple[float, float]:
+def _squares(given: torch.Tensor, wanted: torch.Tensor, device: torch.device) -> tuple[float, float]:
     """The sums of the squares of the difference and of `wanted`.
 
     A mask writes its type's lowest number, which is another in each type. Such values count as the same, and as 0.
@@ -138,7 +134,7 @@ def _squares(given: torch.Tensor, wanted: torch.Tensor) -> tuple[float, float]:
     edges = [torch.finfo(it.dtype).max for it in pair]
     error = size = 0.0
     for chunks in zip(*(it.flatten().split(_CHUNK) for it in pair), strict=True):
-        ours, theirs = (chunk.double() for chunk in chunks)
+        ours, theirs = (chunk.to(device).double() for chunk in chunks)
         extreme = theirs.abs() >= min(edges)
         same = (ours.isnan() & theirs.isnan()) | (extreme & (ours * theirs.sign() >= min(edges)))
         error += float(torch.where(same, 0, ours - theirs).square().sum())

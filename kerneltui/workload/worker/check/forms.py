@@ -1,12 +1,14 @@
 """Times the patched workload beside PyTorch's other forms of it. One counts only if it passes the patch's check."""
 
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from msgspec.structs import replace
 
 from kerneltui.judge.worker.common.loading import explain
+from kerneltui.records.end_to_end import FormRun
 from kerneltui.records.errors import InputError
 from kerneltui.records.strongest import COMPILE, EAGER
 from kerneltui.workload.check_protocol import Findings
@@ -15,6 +17,7 @@ from kerneltui.workload.worker.check.bench import Bench
 from kerneltui.workload.worker.check.clock import in_turn, is_faster
 from kerneltui.workload.worker.check.selection import Patch
 
+_GRAPHS = "reduce-overhead"
 _RECOMPILES = 256  # all copies share their classes' code, and so Dynamo's limit on its graphs
 
 
@@ -37,16 +40,26 @@ def _forms(bench: Bench) -> Iterator[Form]:
             yield Form(layout, channels_last=True)
         yield Form(COMPILE + more, "default", bool(layout))
         if bench.on_gpu:
-            yield Form(f"{COMPILE} + CUDA graphs{more}", "reduce-overhead", bool(layout))
+            yield Form(f"{COMPILE} + CUDA graphs{more}", _GRAPHS, bool(layout))
 
 
 def _channels_last(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to(memory_format=torch.channels_last) if tensor.dim() == 4 else tensor
 
 
+def _with_static_cache(generate: Callable[..., Any]) -> Callable[..., Any]:
+    """Whatever the workload asks for, since it may switch the compiler off. A cache of its own has to stay."""
+
+    def call(*arguments: Any, **options: Any) -> Any:
+        cache = {} if options.get("past_key_values") is not None else {"cache_implementation": "static"}
+        return generate(*arguments, **options | cache | {"disable_compile": False})
+
+    return call
+
+
 def _in_form(model: Any, form: Form, answers: Answers) -> torch.nn.Module:
     if form.static_cache:
-        model.generation_config.cache_implementation = "static"
+        model.generate = _with_static_cache(model.generate)
     if form.mode:
         for part in [model] if answers.first.calls else [model, *model.children()]:
             part.forward = torch.compile(part.forward, mode=form.mode)
@@ -71,12 +84,16 @@ def time_forms(bench: Bench, answers: Answers, patch: Patch, names: Sequence[str
     if (comparison := answers.compare(patched, floor)).excess > 1:
         raise InputError(f"in a second process, {comparison.words}")
     notes, best, strongest = list(answers.notes), Form(EAGER), answers.plain
+    runs: dict[str, FormRun] = {}
     for form in _forms(bench):
         model = _in_form(bench.copy(_channels_last) if form.channels_last else bench.copy(), form, answers)
         if why := _failure(bench, answers, model, floor):
             notes.append(f"{form.name} does not count: {why}")
             continue
         new, old = map(statistics.median, in_turn(bench, [model, strongest]))
+        graphs = form.static_cache or form.mode == _GRAPHS
+        runs[form.name] = FormRun(form.name, new, None if graphs else bench.peak_bytes(model))
+        model.zero_grad()
         best, strongest = (form, model) if new < old else (best, strongest)
 
     ours = patched
@@ -91,6 +108,9 @@ def time_forms(bench: Bench, answers: Answers, patch: Patch, names: Sequence[str
     times = dict(zip(models, map(statistics.median, in_turn(bench, models)), strict=True))
     if times[answers.plain] <= times[strongest]:
         best, strongest = Form(EAGER), answers.plain
+    plain = FormRun(EAGER, times[answers.plain], bench.peak_bytes(answers.plain))
+    if best.name in runs:
+        runs[best.name] = replace(runs[best.name], time_ms=times[strongest])
     return Findings(
         times[answers.plain],
         answers.reference_error,
@@ -100,4 +120,6 @@ def time_forms(bench: Bench, answers: Answers, patch: Patch, names: Sequence[str
         strongest=best.name,
         strongest_ms=times[strongest],
         notes=tuple(notes),
+        peak_bytes=bench.peak_bytes(ours),
+        forms=(plain, *runs.values()),
     )

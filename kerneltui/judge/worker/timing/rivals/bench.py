@@ -12,7 +12,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
+from torch._inductor import config as inductor_config
 
+from kerneltui.hardware import cpu
 from kerneltui.judge.forms import Form
 from kerneltui.judge.interface import JudgeSpec
 from kerneltui.judge.worker.accuracy.case import Case
@@ -31,6 +33,7 @@ from kerneltui.records.errors import InputError
 from kerneltui.records.problem import Rival
 
 _TIMING_SECONDS = 0.3
+_MOST_COMPILERS = 8
 _DRAWS = 4  # at a tiny size, a single draw may be beyond PyTorch by chance
 _LEAST_CALL_SECONDS = 10.0  # a first call loads libraries, whatever --timeout is
 
@@ -51,6 +54,9 @@ class Bench:
             self._timer = ThreadPoolExecutor(1)
             self._timer.submit(torch.set_grad_enabled, False).result()
             os.nice(10)
+        else:  # a timing on a GPU needs few cores
+            inductor_config.compile_threads = threads = max(1, min(_MOST_COMPILERS, cpu.cores() // 4))
+            os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = str(threads)
         with turns.lock.held("alone" if turns.card else "free"):
             self._backend = BACKENDS[spec.target]()
             self._backend.claim_workspaces()
