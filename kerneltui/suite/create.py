@@ -150,10 +150,8 @@ async def create_from_workload(
     kept = recorded.stored(workload)
     async with _drafted(new, workload.name, check) as draft:
         with recorded.claimed(draft.id):
-            async with recorded.profiled(workload, draft.id, draft.settled.config.target, gpus, blocks) as (
-                found,
-                folder,
-            ):
+            target = draft.settled.config.target
+            async with recorded.profiled(workload, draft.id, target, gpus, blocks) as (found, folder):
                 await _add_blocks(draft, found.blocks, folder, blocks)
             await draft.finish(kept, found.total_ms, str(workload.path.parent))
     return draft.path

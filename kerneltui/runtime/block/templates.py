@@ -84,13 +84,15 @@ def match(template: Template, value: Any, scope: Scope) -> bool:
         return scope.nodes[template[1]] is value
     if kind == "device":
         return isinstance(value, torch.device)
+    if kind == "dtype":
+        return value is getattr(torch, template[1])
     if kind in ("tuple", "shape"):
         return type(value) is SEQUENCES[kind] and _match_items(template[1], value, scope)
     if kind == "namedtuple":
         return _is_a(value, template[1]) and _match_items(template[2], value, scope)
     if kind == "record":
         return _is_a(value, template[1]) and _match_pairs(template[2], dict(value.items()), scope)
-    if kind in ("float", "dtype", "named", "enum", "set", "frozenset"):
+    if kind in ("float", "named", "enum", "set", "frozenset"):
         wanted = build(template, scope)
         return type(value) is type(wanted) and value == wanted
     scope.nodes.append(value)
@@ -112,7 +114,15 @@ def _match_items(templates: tuple[Template, ...], values: Any, scope: Scope) -> 
 
 
 def _match_pairs(pairs: tuple[tuple[Any, Template], ...], values: Any, scope: Scope) -> bool:
-    return len(pairs) == len(values) and all(key in values and match(one, values[key], scope) for key, one in pairs)
+    if len(pairs) != len(values):
+        return False
+    for key, one in pairs:  # a model's cache has hundreds, and a plain loop takes half the time
+        if key not in values:
+            return False
+        value = values[key]
+        if not (match(one, value, scope) if type(one) is tuple else type(value) is type(one) and value == one):
+            return False
+    return True
 
 
 def build(template: Template, scope: Scope) -> Any:

@@ -19,6 +19,7 @@ from .sources import MANIFEST, ON_GPU, RANGES, candidate_at, construct, private_
 from .turns import capturing, turns_on
 
 ALIGNMENT = 64  # bytes. Kernels were judged on whole allocations, and may load wide vectors from them.
+_MOST_PLACES = 32
 _CHANGES_WEIGHTS: bool = MANIFEST["changes_weights"]
 _KEEPS_WEIGHTS: bool = MANIFEST["keeps_weights"] or _CHANGES_WEIGHTS
 Tensors = Sequence[torch.Tensor]
@@ -52,6 +53,7 @@ class Instance:
         self.capturable = not (shape.constants or self.ranged)  # constants' values are compared on the host
         self.device, self.turns = device, turns_on(device)
         self._weights = [weight.detach() for weight in weights]  # held, so that no other tensor gets their addresses
+        self._apart: set[tuple[int, ...]] = set()  # addresses of inputs that were seen not to overlap
         self.turns.outlast(self)
 
         # What is packed once may lie in globals, where another instance would overwrite it.
@@ -91,12 +93,22 @@ class Instance:
         if not self.capturable and capturing():
             remedy = ". It packs its weights on each call: .freeze() ends that" if self._repacks else ""
             return Refusal("capture", f"a CUDA graph is being captured, and the call waits for the GPU{remedy}")
-        if shape.written and overlapping(shape, [*tensors, *self._weights]):
+        if shape.written and not self._lie_apart(shape, tensors):
             return Refusal("inputs", "an input that is updated in place overlaps another, and was verified apart")
         for name, given, wanted in zip(self.shape.constants, constants, self._constants, strict=True):
             if not torch.equal(given.to(wanted.device), wanted):
                 return Refusal("module", f"{name} holds other values than those that the kernel was verified with")
         return None
+
+    def _lie_apart(self, shape: VerifiedShape, tensors: Tensors) -> bool:
+        """A decoding step has hundreds of tensors, and gets them at the same few addresses over and over."""
+        if (places := tuple(addresses(tensors))) in self._apart:
+            return True
+        if overlapping(shape, [*tensors, *self._weights]):
+            return False
+        if not self.ranged:  # so the sizes are always the same
+            self._apart = {places, *(self._apart if len(self._apart) < _MOST_PLACES else ())}
+        return True
 
     def __call__(
         self, shape: VerifiedShape, tensors: Tensors, weights: Tensors, constants: Tensors, counted: bool = True
@@ -187,13 +199,15 @@ class Instance:
 def overlapping(shape: VerifiedShape, tensors: Tensors) -> bool:
     """Whether an input that is updated in place shares memory with another of these."""
     sizes = [it.nbytes if it.is_contiguous() else layouts(it).span * it.itemsize for it in tensors]
-    ranges = [(start, start + size) for start, size in zip(addresses(tensors), sizes, strict=True)]
-    return any(
-        max(ranges[place][0], start) < min(ranges[place][1], end)
-        for place in shape.written
-        for other, (start, end) in enumerate(ranges)
-        if other != place
-    )
+    written, any_end, written_end = set(shape.written), 0, 0
+    for start, place, size in sorted(zip(addresses(tensors), range(len(sizes)), sizes, strict=True)):
+        if size and start < (any_end if place in written else written_end):
+            return True
+        if (end := start + size) > any_end:
+            any_end = end
+        if place in written and end > written_end:
+            written_end = end
+    return False
 
 
 def scratch_inputs(shape: VerifiedShape, tensors: Tensors) -> list[torch.Tensor]:
