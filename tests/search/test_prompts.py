@@ -20,6 +20,7 @@ async def test_the_example_in_the_prompt_builds(new, endpoint, device):
         pytest.skip("no compiler for this target")
     await (await new(rounds=1, ideas=1, doubles=Doubles(device), target=device.target, new={"remote": True})).run()
     system = endpoint.requests[0].body["messages"][0]["content"]
+    assert ("<kt/v1/core.cuh>" in system) == (device is H100)
     example = parse_candidate(system[system.index("# The form of a kernel") :])
     assert (await Builder(device).build(example)).failure is None
     assert not re.search(r"\n\n\n\w|{{|{%", system.replace(example.model.strip(), "").partition("# The hardware")[2])
@@ -35,6 +36,9 @@ async def test_the_prompt_gives_each_operators_time_and_the_rates_on_the_chip(ne
     system = endpoint.requests[0].body["messages"][0]["content"]
     assert "\n| mm | [8, 4] [4, 2] | 3 | 0.25 |\n| sin |" in system and "read L2 at 5.5 TB/s" in system
     assert "nothing takes 2.1 µs" in system
+
+
+    assert "kt::gemm<" in system
 
 
 def test_the_menu_changes_and_fits_the_hardware():
