@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any
 
-import msgspec
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
@@ -25,7 +24,6 @@ _KEPT_IN_TRAINING = (
     "memory: an output or a gradient is kept after the step, so a later one can overwrite it. Return new tensors, and "
     "save an output with ctx.save_for_backward: as an attribute of ctx it is never freed"
 )
-_STEP_HOST_MS = 0.7  # what autograd and the second pass add to the Python time of any step
 
 
 class Caller:
@@ -71,7 +69,6 @@ class Caller:
         )
         if request:  # autograd takes a gradient in any layout
             layouts = layouts[: len(layouts) - len(request.plan.names)]
-            reading = msgspec.structs.replace(reading, host_ms=max(0.0, reading.host_ms - _STEP_HOST_MS))
         backend.synchronize()
         return Report(
             results=sent,

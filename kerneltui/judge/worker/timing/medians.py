@@ -17,6 +17,7 @@ TRIES = 3  # of a timing that is disturbed
 WARM_UP = 3
 FEWEST, MOST = 9, 60
 _FREE_HOST_MS = 0.3
+_FREE_STEP_HOST_MS = 1.0  # autograd and the second pass add to the Python time of any training step
 _RESOLUTION_MS = 0.0002
 _DRIFT = 0.002  # medians of one kernel differ by this much from run to run, however many calls each has
 
@@ -48,8 +49,9 @@ def enough(count: int, seconds: float, budget: float) -> bool:
 class Series:
     """The calls of one model. If the GPU outran Python in every warm-up, a lead would only hide part of the wait."""
 
-    def __init__(self) -> None:
+    def __init__(self, training: bool = False) -> None:
         self._readings: list[Reading] = []
+        self._free_ms = _FREE_STEP_HOST_MS if training else _FREE_HOST_MS
 
     @property
     def lead(self) -> bool:
@@ -73,7 +75,7 @@ class Series:
     def hidden_ms(self) -> float:
         """Python's time for a call beyond what is free, if the lead hid it."""
         least = min(reading.host_ms for reading in self._readings[WARM_UP:])
-        return max(0.0, least - _FREE_HOST_MS) if self.lead else 0.0
+        return max(0.0, least - self._free_ms) if self.lead else 0.0
 
 
 def empty_clock_ms(backend: Backend) -> float:

@@ -50,7 +50,7 @@ class Lane:
     recipe: Recipe
     draws: Iterator[Draw]
     pytorch_errors: Sequence[Errors]
-    candidate: medians.Series = field(default_factory=medians.Series)
+    candidate: medians.Series
     eager: medians.Series = field(default_factory=medians.Series)
     reports: list[Report] = field(default_factory=list)
 
@@ -91,10 +91,11 @@ def _agrees(
 
 
 def open_lanes(checklist: Checklist, kinds: Kinds) -> list[Lane]:
-    return [
-        Lane(recipe, changing_inputs(functools.partial(checklist.draw, recipe), not recipe.kind.own), errors)
-        for recipe, errors in kinds
-    ]
+    lanes = []
+    for recipe, errors in kinds:
+        draws = changing_inputs(functools.partial(checklist.draw, recipe), not recipe.kind.own)
+        lanes.append(Lane(recipe, draws, errors, medians.Series(bool(checklist.reference.behaviour.request))))
+    return lanes
 
 
 def _time_once(calls: Calls, kinds: Kinds, budget: float) -> Timed:

@@ -125,7 +125,7 @@ class Bench:
 
     def _time(self, instance: FormInstance, checklist: Checklist) -> tuple[float, float, str]:
         """The form's time, eager's, and what disturbed them."""
-        reference, ours, eager = checklist.reference, medians.Series(), medians.Series()
+        reference, ours, eager = checklist.reference, medians.Series(self._spec.backward), medians.Series()
         lookout, clock_ms = self._turns.lookout(), medians.empty_clock_ms(self._backend)
         draws, started = changing_inputs(reference.draw, False), time.perf_counter()
         while not medians.enough(len(ours.times), time.perf_counter() - started, _TIMING_SECONDS):
