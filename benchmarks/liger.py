@@ -86,12 +86,11 @@ def measure(path, folder, backend, lock):
         cells = [f"{contender} {ms:.4g} ms, {peaks[contender] / 2**20:,.0f} MiB" for contender, ms in times.items()]
         print(f"  {point or ''} {'; '.join(cells)}; {gains[-1]:.2f} times Liger")
     assert not package.stats()["fallback"], package.stats()
-    print(
-        f"  {statistics.geometric_mean(gains):.2f} times Liger, in {peaks['kernel'] / peaks['eager']:.0%} of eager's memory"
-    )
+    mean, memory = statistics.geometric_mean(gains), peaks["kernel"] / peaks["eager"]
+    print(f"  {mean:.2f} times Liger, in {memory:.0%} of eager's memory")
     if name == "add_rmsnorm":
-        return statistics.geometric_mean(gains) >= LEAST_MEAN and min(gains) >= LEAST_AT_A_SIZE
-    return peaks["kernel"] <= MOST_MEMORY * peaks["eager"]
+        return mean >= LEAST_MEAN and min(gains) >= LEAST_AT_A_SIZE
+    return memory <= MOST_MEMORY
 
 
 def main():

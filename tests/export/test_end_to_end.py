@@ -14,6 +14,7 @@ from kerneltui.workload.worker.check.answers import Answers
 from kerneltui.workload.worker.check.bench import Bench
 from kerneltui.workload.worker.check.clock import is_faster
 from kerneltui.workload.worker.check.effects import Effects, errors_of
+from kerneltui.workload.worker.check.forms import _with_static_cache
 
 MODEL = """\
 import torch
@@ -122,6 +123,12 @@ def test_masks_nans_and_shapes():
 def test_a_gain_must_be_more_than_chance():
     assert is_faster([1] * 8 + [3], [2] * 9)
     assert not is_faster([1] * 5 + [5] * 4, [2] * 9)
+
+
+def test_the_compiled_form_of_generate_overrules_the_workload():
+    generate = _with_static_cache(lambda **options: options)
+    assert generate(disable_compile=True) == {"cache_implementation": "static", "disable_compile": False}
+    assert generate(past_key_values="its own") == {"past_key_values": "its own", "disable_compile": False}
 
 
 def test_blocks_that_are_wrong_or_do_not_help_are_left_out(bench_of, monkeypatch):

@@ -1,7 +1,9 @@
 """Problems and candidates of every form that the judge takes. Most candidates here are plain Python, to save builds."""
 
 import importlib
+import random
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -85,6 +87,12 @@ def test_an_update_in_place_is_never_lost(pair):
             assert same(run(x.clone()), reference(*[x.clone()] * 2))
     with pytest.raises(RuntimeError, match="overlaps another"):
         compiled(lambda z: model(z.detach(), z))(x)
+    overlapping, luck = sys.modules[f"{package.__name__}.runtime.drop_in.instance"].overlapping, random.Random(0)
+    for _ in range(200):
+        spans = [range(start := luck.randrange(30), start + luck.randrange(8)) for _ in range(4)]
+        written = luck.sample(range(4), 2)
+        expected = any(set(spans[one]) & set(spans[other]) for one in written for other in range(4) if other != one)
+        assert overlapping(SimpleNamespace(written=written), [pool[it.start : it.stop] for it in spans]) == expected
     ours, theirs = torch.randn(2, 4, 8).repeat(2, 1, 1, 1)
     with served(package):
         assert same(compiled(lambda z: model(*z))(ours), reference(*theirs)) and same(ours, theirs)

@@ -1,6 +1,7 @@
 """The locks that keep timings apart."""
 
 import asyncio
+import threading
 
 from kerneltui.hardware.locks import DeviceLock
 
@@ -19,3 +20,20 @@ async def test_a_timing_waits_for_builds_and_new_builds_wait_for_it():
         order.append("first build")
     await asyncio.gather(*waiting)
     assert order == ["another build", "first build", "timing", "late build"]
+
+
+def test_long_work_gives_way_to_a_timing_that_waits():
+    order, work = [], DeviceLock("test")
+
+    def time_it():
+        with DeviceLock("test").held("alone"):
+            order.append("timing")
+
+    with work.held("shared"):
+        work.give_way(lambda: order.append("nobody waits"))
+        (timing := threading.Thread(target=time_it)).start()
+        while not order:
+            work.give_way(lambda: order.append("settled"))
+        order.append("work")
+    timing.join()
+    assert order == ["settled", "timing", "work"]

@@ -75,6 +75,14 @@ def test_the_lead_stays_unless_the_gpu_outran_python_in_every_warm_up():
     assert series(True, True, True, False) == (False, 0, [0.1])
 
 
+@pytest.mark.parametrize(("training", "charged"), [(False, 1.2), (True, 0.5)])
+def test_a_training_step_has_more_free_python_time(training, charged):
+    series = medians.Series(training)
+    for _ in range(medians.WARM_UP + 1):
+        series.add(Reading(0.1, 1.5, False))
+    assert series.hidden_ms == pytest.approx(charged)
+
+
 def test_overlapping_intervals_are_a_tie():
     def timed(ms):
         return Timing(ms, ms - 0.1, ms + 0.1, 2, 2, 2)

@@ -37,7 +37,6 @@ async def test_the_prompt_gives_each_operators_time_and_the_rates_on_the_chip(ne
     assert "\n| mm | [8, 4] [4, 2] | 3 | 0.25 |\n| sin |" in system and "read L2 at 5.5 TB/s" in system
     assert "nothing takes 2.1 µs" in system
 
-
     assert "kt::gemm<" in system
 
 

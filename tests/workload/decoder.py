@@ -36,7 +36,7 @@ class Layer(nn.Module):
     def forward(self, x, *, cache, gain=1.0, bias=None):
         entry, keys = cache.layers[self.layer_idx], x @ self.weight
         entry.keys = keys if entry.keys is None else torch.cat([entry.keys, keys])
-        entry.count += len(x)
+        entry.count, entry.dtype = entry.count + len(x), keys.dtype  # which is another in float64
         return Output(torch.tanh(gain * x + bias + entry.keys.sum(0) / entry.count))
 
 

@@ -70,6 +70,7 @@ class Block:
                 result = forward(*args, **kwargs)
         else:
             result = forward(*args, **kwargs)
+        scope.any_dtype = True
         fits = match(self.description["result"], result, scope)
         for node, key, template in self.description["updates"]:
             fits = fits and match(template, get(scope.nodes[node], key, scope), scope)

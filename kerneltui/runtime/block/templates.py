@@ -43,6 +43,7 @@ class Scope:
         self.index, self.device, self.home = index, device, home
         self.tensors: dict[int, torch.Tensor] = {}
         self.nodes: list[Any] = []
+        self.any_dtype = False  # a cache notes its tensors' type, and a judge also runs the block in float64
         self.sizes: list[tuple[Template, int]] = []  # the ints that `match` met, each perhaps before its tensor
 
     def named(self, name: str) -> Any:
@@ -85,7 +86,7 @@ def match(template: Template, value: Any, scope: Scope) -> bool:
     if kind == "device":
         return isinstance(value, torch.device)
     if kind == "dtype":
-        return value is getattr(torch, template[1])
+        return isinstance(value, torch.dtype) if scope.any_dtype else value is getattr(torch, template[1])
     if kind in ("tuple", "shape"):
         return type(value) is SEQUENCES[kind] and _match_items(template[1], value, scope)
     if kind == "namedtuple":

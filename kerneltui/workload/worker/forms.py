@@ -53,6 +53,9 @@ class CallReader(Describer):
         keys = sorted(kwargs, key=lambda key: (names.index(key) if key in names else len(names), key))
         self.note(keywords := {key: kwargs[key] for key in keys})
         self._call = "tuple", (("tuple", positional), ("dict", self.pairs(keywords, "")))
+        if len(places := {str(one.device): path for path, one in zip(self.paths, self.tensors, strict=True)}) > 1:
+            where = " and ".join(f"{path} is on {device}" for device, path in places.items())
+            raise UndescribableError(f"{where}, and a kernel takes all its tensors on one device")
         self.layouts = tuple(Layout(tuple(one.shape), one.stride()) for one in self.tensors)
         self._inputs = tuple(
             Input(path, dtype_name(one.dtype), one.dim(), not one.numel())

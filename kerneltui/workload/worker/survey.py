@@ -38,7 +38,9 @@ class Call:
     nodes: tuple[int, int] = (0, 0)  # of autograd
 
 
-def survey(modules: Mapping[str, torch.nn.Module], run: Callable[[], object], classes: Collection[str]) -> list[Call]:
+def survey(
+    modules: Mapping[str, torch.nn.Module], run: Callable[[], object], classes: Collection[str] = ()
+) -> list[Call]:
     """In the order in which they start. With `classes`, all others' calls get no form, which saves much time."""
     indices = {path: index_of(module)[0] for path, module in modules.items()}
     calls: list[Call] = []
