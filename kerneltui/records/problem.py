@@ -60,6 +60,7 @@ class Baseline(Record):
     notes: tuple[str, ...] = ()  # things to tell the user once
     updated_inputs: tuple[int, ...] = ()  # places among the input tensors, of those that forward changes in place
     allowed_error: float | None = None  # on the problem's own inputs
+    allowed_worst: float | None = None  # likewise, of one element of the result that is held most strictly
     timed_sizes: tuple[dict[str, int], ...] = ()  # with ranges: where kernels are timed, smallest first
     peak_bytes: int | None = None  # with --backward: the most that PyTorch holds beyond inputs and weights
     gradients: tuple[str, ...] = ()  # with --backward: "input 0" by its place among the input tensors, or a parameter

@@ -9,7 +9,8 @@ from tests.judge.kit import SOFTMAX_PROBLEM
 
 def test_the_shipped_problems():
     assert shipped_problems() == [
-        "attention", "conv2d", "conv_relu_pool", "layernorm", "matmul_fp16", "matmul_fp32", "mlp_norm", "softmax",
+        "add_rmsnorm", "attention", "conv2d", "conv_relu_pool", "decode_attention", "layernorm",
+        "linear_cross_entropy", "matmul_fp16", "matmul_fp32", "mlp_norm", "softmax",
     ]  # fmt: skip
     assert load_problem("softmax", ["rows=2**3"], ["rows=1,cols=7"]).problem.also == ({"rows": "1", "cols": "7"},)
 

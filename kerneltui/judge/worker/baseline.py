@@ -182,6 +182,10 @@ def _measure(spec: JudgeSpec, checklist: Checklist, clock_ms: float) -> Baseline
     ]
     inputs.clear()
     needs, peaks = count_needs(reference), backend.peaks()
+    limits = [
+        checklist.tolerance.limit(result.numel(), errors, own=True)
+        for result, errors in zip(behaviour.results, checklist.known[OWN.name], strict=True)
+    ]
     baseline = Baseline(
         device=backend.describe(),
         reference_grade=own_grade,
@@ -202,10 +206,8 @@ def _measure(spec: JudgeSpec, checklist: Checklist, clock_ms: float) -> Baseline
         weights=_describe(list(reference.weights.values()), list(reference.weights)),
         notes=_notes(spec, reference),
         updated_inputs=behaviour.updated,
-        allowed_error=max(
-            checklist.tolerance.limit(result.numel(), errors, own=True).overall
-            for result, errors in zip(behaviour.results, checklist.known[OWN.name], strict=True)
-        ),
+        allowed_error=max(limit.overall for limit in limits),
+        allowed_worst=min(limit.worst for limit in limits),
     )
     baseline = _with_hints(baseline, reference, clock_ms)
     return training.described(baseline, reference) if spec.backward else baseline

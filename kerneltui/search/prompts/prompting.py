@@ -1,7 +1,7 @@
 """Fills in the prompts. A file in the user's prompts folder replaces the shipped one of its name."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -25,6 +25,7 @@ from kerneltui.records.candidate import Candidate
 from kerneltui.records.errors import InputError
 from kerneltui.records.events import CATEGORIES, Source
 from kerneltui.records.models import Prompt, Task
+from kerneltui.records.problem import TensorInfo
 from kerneltui.records.report import bytes_words, sizes_words
 from kerneltui.records.session import Branch, Session
 from kerneltui.search.prompts import donors, menu, reference_choice
@@ -33,6 +34,7 @@ from kerneltui.text import read_source
 
 SHIPPED = Path(__file__).parent
 EXAMPLE_CHARACTERS = 16_000  # a longer kernel of a similar problem is shown by its idea alone
+_TENSORS_AT_AN_END = 20
 LINEAGE = 12  # steps of a seed's line that are named
 WARNINGS = 3
 REPLY_CHARACTERS = 100_000  # shown of a reply whose edits did not apply
@@ -47,7 +49,7 @@ class Prompter:
             loader=self._loader, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
         )
         self._templates.filters |= {"fenced": _fenced, "figure": "{:.4g}".format, "clip": clip}
-        self._templates.filters |= {"sizes": sizes_words, "bytes": bytes_words}
+        self._templates.filters |= {"sizes": sizes_words, "bytes": bytes_words, "abridged": _abridged}
 
     async def ideas(self, seed: str | None, count: int, place: int) -> Prompt:
         session = self._session
@@ -223,6 +225,13 @@ def _read_prompt(name: str) -> tuple[str, str, Callable[[], bool]] | None:
 
 def _unchanged(path: Path, changed: int) -> bool:
     return path.is_file() and path.stat().st_mtime_ns == changed
+
+
+def _abridged(tensors: Sequence[TensorInfo]) -> list[TensorInfo | str]:
+    """Of a long list both ends, since a model's last weights and buffers are unlike those of its layers."""
+    if (between := len(tensors) - 2 * _TENSORS_AT_AN_END) <= 0:
+        return list(tensors)
+    return [*tensors[:_TENSORS_AT_AN_END], f"{between} more", *tensors[-_TENSORS_AT_AN_END:]]
 
 
 def _fenced(code: str, language: str) -> str:
