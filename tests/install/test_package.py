@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import site
 import sys
 import sysconfig
@@ -73,7 +74,8 @@ def test_a_wheel_and_a_git_install_work_from_any_folder(checkout, tmp_path, call
     kerneltui("optimize", "tiny_mlp", "--name", "m", "--target", "cpu", "--tune", "0")
     kerneltui("export", "m", "--as", "patch", "--out", ".", "--package", "fast")
     [workload] = home.glob("lib/*/site-packages/kerneltui/shipped/workloads/tiny_mlp.py")
-    use = f"import fast, runpy; w = runpy.run_path({str(workload)!r}); w['run'](fast.apply(w['get_model']()))"
+    shutil.copy(workload, away)
+    use = "import fast, tiny_mlp; tiny_mlp.run(fast.apply(tiny_mlp.get_model()))"
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert call(home / "bin/python", "-c", f"{use}; print(fast.stats()['kernel'])", cwd=away) == "24\n"
 
