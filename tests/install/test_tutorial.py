@@ -41,5 +41,6 @@ def test_it_ends_with_a_patched_model(tmp_path, call, monkeypatch):
         more = (*OFFLINE, "--target", "site") if program == "pip" else ()
         said += call(*programs[program], *("none" if word == "MODEL" else word for word in words), *more)
     assert "most gain" in said and "× the workload as it is" in said
+    assert "blocks not searched: kerneltui show fast" in said
     stats = call(sys.executable, "-c", USE, env=os.environ | {"PYTHONPATH": str(tmp_path / "site")})
     assert ast.literal_eval(stats) == {"kernel": 24, "fallback": {}}

@@ -69,7 +69,7 @@ def _json_lines(path: Path, suite: Suite, event: ev.StateChanged) -> Iterable[st
 
 def _lines(path: Path, suite: Suite, event: ev.StateChanged) -> Iterable[str]:
     if event.state in ("done", "stopped"):
-        return ["", *overview(path, suite)]
+        return ["", *overview(path, suite, brief=True)]
     said = f"suite {path.stem}: {subject(suite)}" if event.starting else event.reason
     if event.state == "waiting":
         said = f"waiting: {said}. To go on: kerneltui steer {shell_name(path)} continue"

@@ -105,8 +105,8 @@ def _percent(figure: float | None) -> str:
     return "-" if figure is None else f"{figure:.0%}"
 
 
-def overview(path: Path, suite: Suite) -> Iterator[str]:
-    """It leads with what was measured of the whole."""
+def overview(path: Path, suite: Suite, brief: bool = False) -> Iterator[str]:
+    """It leads with what was measured of the whole. `brief` keeps that in sight, by leaving out unsearched blocks."""
     yield line(f"{path.stem}: {subject(suite)} on {device_name(suite)}")
     yield from map(line, _gain(shell_name(path), suite) if suite.workload else _scores(suite))
     state = f"{suite.state}: {suite.reason}" if suite.reason else suite.state
@@ -115,7 +115,10 @@ def overview(path: Path, suite: Suite) -> Iterator[str]:
     header = ["block", "share"] if suite.workload else ["problem"]
     header += ["state", "rounds", "tokens", "of the strongest", "of eager"]
     header += [*["over yours"] * (seeded := _seeded(suite)), "session"]
-    yield from table_lines(header, [_row(suite, key, seeded) for key in suite.members])
+    shown = [key for key, member in suite.members.items() if member.session or not (brief and suite.workload)]
+    yield from table_lines(header, [_row(suite, key, seeded) for key in shown])
+    if hidden := len(suite.members) - len(shown):
+        yield line(f"and {plural(hidden, 'block')} not searched: kerneltui show {shell_name(path)} says why")
     if not suite.workload and policy.score(suite).correct:
         yield from _fast_p(suite)
     if advice := _next_step(shell_name(path), suite):
