@@ -18,6 +18,7 @@ from kerneltui.judge.worker.accuracy.reference.behaviour import Behaviour
 from kerneltui.judge.worker.accuracy.reference.model import Draw, Reference
 from kerneltui.judge.worker.accuracy.reference.training import forward_only, open_reference
 from kerneltui.judge.worker.common import loading, tensors
+from kerneltui.judge.worker.common.faults import REFERENCE_ERRORS
 from kerneltui.judge.workspace import PROBLEM_FILE
 from kerneltui.problem import points
 from kerneltui.problem.points import Point
@@ -149,7 +150,7 @@ class Sweep:
             same = _same_results(ours.eager(draw), wanted, self.largest.checklist)
         except torch.OutOfMemoryError:
             raise
-        except (RuntimeError, ValueError, IndexError, AssertionError):
+        except REFERENCE_ERRORS:
             same = False
         finally:
             self._back_to_largest()

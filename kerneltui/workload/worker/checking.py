@@ -13,6 +13,7 @@ from kerneltui.judge.worker.accuracy.reference import precision
 from kerneltui.judge.worker.accuracy.reference.training import open_reference
 from kerneltui.judge.worker.accuracy.trivial import refuse_if_trivial
 from kerneltui.judge.worker.common import loading
+from kerneltui.judge.worker.common.faults import REFERENCE_ERRORS
 from kerneltui.judge.worker.common.tensors import distinct, output_leaves, same_bytes, write
 from kerneltui.judge.worker.device.interface import Backend
 from kerneltui.problem.source import WEIGHTS_FILE
@@ -111,7 +112,7 @@ def works_throughout(
         problem = loading.run_problem(folder, dict(zip(ranges, map(str, point), strict=True)))
         try:
             call(model, loading.draw_inputs(problem, device))
-        except (RuntimeError, ValueError, IndexError, AssertionError):
+        except REFERENCE_ERRORS:
             return False
     return True
 

@@ -14,6 +14,7 @@ from kerneltui.judge.worker.accuracy.compare import Errors
 from kerneltui.judge.worker.accuracy.reference.model import Draw, Reference
 from kerneltui.judge.worker.accuracy.scales import SMALLEST_SIZE, local_scale
 from kerneltui.judge.worker.accuracy.tolerance import REFERENCE_MULTIPLE, Tolerance
+from kerneltui.judge.worker.common.faults import REFERENCE_ERRORS
 from kerneltui.judge.worker.common.tensors import dtype_name, typical_size
 from kerneltui.records.verdict import Check
 
@@ -104,7 +105,7 @@ class Case:
             results, answer = self._pytorch_at_grade(self.draw), self.answer
         except torch.OutOfMemoryError:
             raise
-        except (RuntimeError, ValueError, IndexError, AssertionError) as error:
+        except REFERENCE_ERRORS as error:
             return f"the reference raises {type(error).__name__}"
         if [result.shape for result in results] != [want.shape for want in answer]:
             return "the shape of the reference's output depends on rounding"

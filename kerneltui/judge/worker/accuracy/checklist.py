@@ -21,6 +21,7 @@ from kerneltui.judge.worker.accuracy.variations import floats, recipes
 from kerneltui.judge.worker.accuracy.variations.catalog import Variation, variations
 from kerneltui.judge.worker.accuracy.variations.recipes import Recipe
 from kerneltui.judge.worker.accuracy.variations.sources import Varied, changed, find_sources
+from kerneltui.judge.worker.common.faults import REFERENCE_ERRORS
 from kerneltui.judge.worker.common.step import Batch
 from kerneltui.judge.worker.common.tensors import sample, tensors_in, typical_size
 from kerneltui.records.errors import InputError
@@ -135,7 +136,7 @@ class Checklist:
             return str(error)
         except torch.OutOfMemoryError:
             raise
-        except (RuntimeError, ValueError, IndexError, AssertionError) as error:
+        except REFERENCE_ERRORS as error:
             return f"the reference raises {type(error).__name__}"
         if not recipe.kind.nan and any(result.isnan().any() for result in results):
             return "the reference gives NaN or overflows"

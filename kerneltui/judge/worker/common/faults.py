@@ -1,10 +1,12 @@
-"""The ways that judging a candidate ends early."""
+"""The ways that judging a candidate ends early, and the errors that are the reference's."""
 
 import torch
 
 from kerneltui.records.verdict import Outcome
 
 _CUDA_OUT_OF_MEMORY = 2  # as torch.AcceleratorError numbers it
+# What a reference raises on values or sizes that it is not meant for. Running out of memory is a RuntimeError too.
+REFERENCE_ERRORS = (RuntimeError, ValueError, IndexError, AssertionError)
 
 
 class CandidateFault(Exception):

@@ -9,6 +9,7 @@ import torch
 from kerneltui.judge.worker.accuracy.reference.domain import Domain
 from kerneltui.judge.worker.accuracy.reference.model import Draw, Reference
 from kerneltui.judge.worker.accuracy.reference.roles import Key, Role
+from kerneltui.judge.worker.common.faults import REFERENCE_ERRORS
 from kerneltui.judge.worker.common.step import forward_inputs
 from kerneltui.judge.worker.common.tensors import map_tensors, restrided, tensors_in, typical_size
 
@@ -96,7 +97,7 @@ def runs_without_nan(reference: Reference, draw: Draw) -> bool:
             results = reference.eager(draw)
     except torch.OutOfMemoryError:
         raise
-    except (RuntimeError, ValueError, IndexError, AssertionError):
+    except REFERENCE_ERRORS:
         return False
     return not any(result.isnan().any() for result in results)
 
