@@ -6,7 +6,7 @@ import pytest
 
 from kerneltui.build.builder import Builder, can_build
 from kerneltui.llm.parsing.replies import parse_candidate
-from kerneltui.records.problem import OperatorTime
+from kerneltui.records.problem import OperatorTime, TensorInfo
 from kerneltui.search.prompts import menu
 from kerneltui.search.prompts.prompting import SHIPPED
 from tests.search.kit import CPU, H100, MATMUL, Doubles
@@ -38,6 +38,15 @@ async def test_the_prompt_gives_each_operators_time_and_the_rates_on_the_chip(ne
     assert "nothing takes 2.1 µs" in system
 
     assert "kt::gemm<" in system
+    assert "Python numbers" not in system and "16-bit integers" not in system and "log1p" not in system
+
+
+async def test_the_prompt_tells_of_scalars_and_small_integers_where_there_are_any(new, endpoint, monkeypatch):
+    doubles, inputs = Doubles(), (TensorInfo("codes", "uint8", (8,)), TensorInfo("scale", "0.5"))
+    monkeypatch.setattr(doubles, "start", lambda: asyncio.sleep(0, msgspec.structs.replace(MATMUL, inputs=inputs)))
+    await (await new(rounds=1, ideas=1, doubles=doubles)).run()
+    system = endpoint.requests[0].body["messages"][0]["content"]
+    assert "Python numbers among the inputs get other values" in system and "their type's whole range" in system
 
 
 def test_the_menu_changes_and_fits_the_hardware():

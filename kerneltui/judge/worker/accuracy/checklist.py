@@ -20,6 +20,7 @@ from kerneltui.judge.worker.accuracy.training_case import TrainingCase
 from kerneltui.judge.worker.accuracy.variations import floats, recipes
 from kerneltui.judge.worker.accuracy.variations.catalog import Variation, variations
 from kerneltui.judge.worker.accuracy.variations.recipes import Recipe
+from kerneltui.judge.worker.accuracy.variations.scalars import other_scalars, with_scalars
 from kerneltui.judge.worker.accuracy.variations.sources import Varied, changed, find_sources
 from kerneltui.judge.worker.common.faults import REFERENCE_ERRORS
 from kerneltui.judge.worker.common.step import Batch
@@ -27,6 +28,7 @@ from kerneltui.judge.worker.common.tensors import sample, tensors_in, typical_si
 from kerneltui.records.errors import InputError
 from kerneltui.records.problem import GRADES, Grade, Precision
 
+_ACCURATE = compare.FLOOR["fp32"] / 10
 OWN = Variation("own inputs", (Recipe("", lambda source, tensor, seed: None, Kind(own=True, plain=True)),))
 
 
@@ -46,7 +48,7 @@ class Checklist:
         own = reference.draw()
         reference.answer(own)  # settles whether float64 works
         self._sources = find_sources(reference)
-        self.variations = list(variations(self._sources, reference.behaviour))
+        self.variations = list(variations(self._sources, reference.behaviour, other_scalars(reference, own)))
         self.unlike = self._unlike(own)
         self.own_grade: Grade = main.own_grade if main else self._reached_grade()
         held = precision.dtype_grade(reference.behaviour.results)
@@ -81,11 +83,15 @@ class Checklist:
                 return torch.zeros_like(tensor)
             return recipe.change(source, tensor, seed)
 
+        def one() -> Draw:
+            drawn = Draw(with_scalars(reference.draw().inputs, recipe.scalars))
+            return changed(reference, self._sources, drawn, change)
+
         def another() -> Batch:
-            *inputs, request = changed(reference, self._sources, reference.draw(), change).inputs
+            *inputs, request = one().inputs
             return Batch(inputs, request.gradients)
 
-        draw = changed(reference, self._sources, reference.draw(), change)
+        draw = one()
         if not isinstance(reference, TrainingReference):
             return draw
         draw = reference.with_statistics(draw)
@@ -130,7 +136,7 @@ class Checklist:
     def _unfit(self, recipe: Recipe, case: Case) -> str:
         """The cheap run comes first, and keeps a bad index away from the device."""
         try:
-            with Domain(LARGEST_SCORE):
+            with Domain(LARGEST_SCORE, recipe.no_overflow):
                 results = [result for result in self.reference.eager(case.draw) if result.is_floating_point()]
         except OutOfDomainError as error:
             return str(error)
@@ -149,7 +155,12 @@ class Checklist:
         if recipe.must_expose and not self._exposes(case.draw, results):
             return "what is added outweighs the work, however large the weights are"
         del results
-        return case.pytorch if isinstance(case.pytorch, str) else ""
+        if isinstance(case.pytorch, str):
+            return case.pytorch
+        largest = max(found.overall for found in case.pytorch)
+        if recipe.must_be_accurate and largest > max(_ACCURATE, 2 * self.tolerance.usual_error):
+            return f"PyTorch's own error is {largest:.1e}"
+        return ""
 
     def _exposes(self, draw: Draw, results: Results) -> bool:
         """Whether the output changes by half or more when the weights of all products are zero."""

@@ -51,6 +51,11 @@ class Reference:
             if weight.is_floating_point() and name in roles and "table" in roles[name].uses
         }
 
+    @property
+    def is_block(self) -> bool:
+        """Whether it was cut from a workload. Its problem carries a copy of the class, so only the name tells."""
+        return type(getattr(self.problem, "BLOCK", None)).__name__ == "Block"
+
     def _build(self) -> torch.nn.Module:
         return loading.build_model(self.problem.Model, self.problem, self.seed, self.backend.device)
 

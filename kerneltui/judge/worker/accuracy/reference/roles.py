@@ -33,6 +33,7 @@ class Roles(Observer):
         self.of = {key: Role() for key in given}
         self.hidden_lengths: set[int] = set()  # of summed axes where a given tensor meets a computed one
         self.sorts = self.looks_up = self.takes_extremes = False
+        self.names: set[str] = set()  # of the operations
         self._sums: set[object] = set()
         # For each given tensor and copy of one: its key, and the axis that each stride stands for.
         self._origins = {memory_of(tensor): (key, _axes(tensor)) for key, tensor in given.items()}
@@ -44,6 +45,7 @@ class Roles(Observer):
         if operation.name in COPIES or operation.name.endswith("_like") or operation.name.startswith("new_"):
             return
         lookups = list(operation.lookups)
+        self.names.add(operation.name)
         self.sorts |= operation.name in _UNORDERED
         self.takes_extremes |= bool(_EXTREMES.fullmatch(operation.name))
         self.looks_up |= bool(lookups)

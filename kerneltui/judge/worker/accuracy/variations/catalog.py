@@ -9,6 +9,7 @@ import torch
 from kerneltui.judge.worker.accuracy.reference.behaviour import Behaviour
 from kerneltui.judge.worker.accuracy.variations import floats, recipes, steps
 from kerneltui.judge.worker.accuracy.variations.recipes import Recipe
+from kerneltui.judge.worker.accuracy.variations.scalars import Scalars
 from kerneltui.judge.worker.accuracy.variations.sources import Varied
 from kerneltui.judge.worker.common.step import Request, StepPlan
 
@@ -16,6 +17,7 @@ _SEPARATE_INPUTS = 4  # get a check each for NaN and masks; the rest share the l
 _SEPARATELY_FROZEN = 6  # up to this many inputs and parameters are each frozen alone
 _SCALE = "Does one scale serve values of many sizes, or does a narrow type lose the small ones?"
 _RANGE = "A narrow type needs a scale, or an exact path for the values that it cannot hold"
+_SCALARS = "Pass each scalar input of forward on to the kernel, in every call"
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,7 @@ def _variation(name: str, ladder: Iterable[Recipe], advice: str = "") -> Variati
     return Variation(name, tuple(ladder), advice)
 
 
-def variations(sources: Sequence[Varied], behaviour: Behaviour) -> Iterator[Variation]:
+def variations(sources: Sequence[Varied], behaviour: Behaviour, scalars: Scalars) -> Iterator[Variation]:
     """Those that keep the weights come first. Each is a draw of its own: one that sends a kernel down its exact path
     would hide what another finds in its fast path.
     """
@@ -39,6 +41,8 @@ def variations(sources: Sequence[Varied], behaviour: Behaviour) -> Iterator[Vari
     reach = max((floats.reach(source.dtype) for source in values or weights), default=0)
     exact_results = not all(result.is_floating_point() for result in behaviour.results)
     ties_are_free = behaviour.roles.sorts and (exact_results or behaviour.roles.looks_up)
+    if scalars:
+        yield _variation("other scalars", [recipes.other_scalars(scalars)], _SCALARS)
     if values:
         yield from _distributions(any(not source.positive for source in values))
         yield from _special_values(values, ties_are_free)
@@ -56,6 +60,15 @@ def variations(sources: Sequence[Varied], behaviour: Behaviour) -> Iterator[Vari
         yield Variation(
             "varied weights", tuple(map(recipes.varied_weights, (True, False))), advice, first_new_weights=True
         )
+    if any(source.roomy for source in sources):
+        advice = "Is each integer read with the sign and width of its type?"
+        yield _variation("wide integers", map(recipes.wide_integers, (True, False)), advice)
+    if tails := [source for source in sources if source.tail]:
+        yield from _tails(tails)
+    if scalars and values:  # an epsilon shows only on small values, and a cap on large ones
+        for what, sizes in (("small", (1e-6, 1e-3, 3e-2)), ("large", (1e5, 1e3, 30))):
+            ladder = [recipes.other_scalars(scalars, size) for size in sizes if 10**-reach <= size <= 10**reach]
+            yield _variation(f"other scalars on {what} values", ladder, _SCALARS)
     if values:
         yield from _ranges(reach)
         yield from _uneven(values, reach)
@@ -110,6 +123,15 @@ def _special_values(values: Sequence[Varied], ties_are_free: bool) -> Iterator[V
         ladder = (recipes.masked(source.key, share) for share in (0.9, 0.49))
         yield _variation(name, ladder, "Is -inf taken from -inf while a running maximum has seen nothing else?")
     yield _variation("all zeros", [recipes.zeros()], "Does it divide by a maximum or a sum that is zero?")
+
+
+def _tails(sources: Sequence[Varied]) -> Iterator[Variation]:
+    """The far ones lie beyond the usual cut-off at 20. A sum that starts at so large a bias may lose its terms."""
+    advice = "Does a small result come from 1 + e or 1 - e, or is it cut off? Use log1p, and a sigmoid's own quotient"
+    for side, sign in (("negative", -1), ("positive", 1)):
+        yield _variation(f"{side} tail", (recipes.in_tail(sign * mean) for mean in (10, 6, 3, 1)), advice)
+        if all(source.use == "value" for source in sources):
+            yield _variation(f"far {side} tail", (recipes.in_tail(sign * mean) for mean in (25, 16)), advice)
 
 
 def _ranges(reach: float) -> Iterator[Variation]:

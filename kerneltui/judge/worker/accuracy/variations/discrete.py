@@ -1,4 +1,4 @@
-"""New values for masks, indices and other integers, within what the problem's own values show to be valid."""
+"""New values for masks, indices and other integers, within what the problem shows to be valid."""
 
 from typing import Literal
 
@@ -24,10 +24,27 @@ def redrawn(source: Varied, tensor: torch.Tensor, style: Style) -> torch.Tensor:
         ignored = _IGNORE_INDEX  # labels that reach their loss through other operations
     if ignored is not None and ignored < 0:  # it is no end of a range, as the labels between it and 0 are invalid
         rows = rows.where(rows != ignored, rows.max().clamp(min=0))
-    drawn = _integers(rows, source.role.bound if source.role.uses == {"index"} else None, style)
+    bound = source.role.bound if source.role.uses == {"index"} else None
+    drawn = _integers(rows, bound and min(bound, torch.iinfo(tensor.dtype).max + 1), style)
     if ignored is not None and style == "padded" and drawn.numel() > 1:
         drawn.view(-1)[torch.randperm(drawn.numel(), device=drawn.device)[: -(-drawn.numel() // 3)]] = ignored
     return drawn.view(tensor.shape)
+
+
+def widened(tensor: torch.Tensor, whole: bool) -> torch.Tensor:
+    """Over the `whole` range of its type, or just far enough to show its sign and width."""
+    low, high = torch.iinfo(tensor.dtype).min, torch.iinfo(tensor.dtype).max
+    if not whole:
+        low, high = (low // 4, high // 4) if low else (int(tensor.int().min()), high // 8 * 5)
+    if tensor.numel() < 16:  # chance might leave out the end that shows it
+        return torch.full(tensor.shape, low if low < 0 else high, device=tensor.device)
+    return _with_ends(torch.randint(low, high + 1, tensor.shape, device=tensor.device), low, high)
+
+
+def _with_ends(drawn: torch.Tensor, low: int, high: int) -> torch.Tensor:
+    """The ends of the range, and many repeats."""
+    luck = torch.rand(drawn.shape, device=drawn.device)
+    return drawn.masked_fill(luck < 0.3, low).masked_fill(luck > 0.7, high)
 
 
 def _mask(mask: torch.Tensor, style: Style) -> torch.Tensor:
@@ -62,9 +79,8 @@ def _integers(rows: torch.Tensor, bound: int | None, style: Style) -> torch.Tens
         drawn = _mask(rows == high, style).long() + low
     else:
         drawn = torch.randint(low, min(high, 2**63 - 2) + 1, rows.shape, device=rows.device)
-        if style == "padded":  # the ends of the range, and many repeats
-            luck = torch.rand(rows.shape, device=rows.device)
-            drawn = drawn.masked_fill(luck < 0.3, low).masked_fill(luck > 0.7, high)
+        if style == "padded":
+            drawn = _with_ends(drawn, low, high)
     if offsets:
         drawn = drawn.clamp(rows[:, :1], rows[:, -1:]).sort().values
         drawn[:, 0], drawn[:, -1] = rows[:, 0], rows[:, -1]

@@ -3,13 +3,14 @@
 import math
 import random
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import torch
 
 from kerneltui.judge.worker.accuracy.case import Kind
 from kerneltui.judge.worker.accuracy.reference.roles import Key
 from kerneltui.judge.worker.accuracy.variations import discrete, floats
+from kerneltui.judge.worker.accuracy.variations.scalars import Scalars
 from kerneltui.judge.worker.accuracy.variations.sources import Varied
 from kerneltui.judge.worker.common.step import Batch, Request
 
@@ -26,6 +27,9 @@ class Recipe:
     kind: Kind = _OTHER
     bare: bool = False  # biases are zero, so that nothing hides behind them
     must_expose: bool = False  # it is of use only if the products make up most of the output
+    must_be_accurate: bool = False  # it is of use only if PyTorch is as accurate as on ordinary values
+    no_overflow: bool = False  # it is of use only if no integer wraps
+    scalars: Scalars = field(default_factory=dict)
     step: StepChange | None = None
 
 
@@ -49,6 +53,13 @@ def scaled(size: float) -> Recipe:
 def shifted(mean: float, deviation: float) -> Recipe:
     change = _values(lambda tensor: floats.normal(tensor, mean, deviation))
     return Recipe(f"mean {mean:g}, deviation {deviation:g}", change, Kind(alike=True))
+
+
+def in_tail(mean: float) -> Recipe:
+    def change(source: Varied, tensor: Tensor, seed: int) -> Tensor | None:
+        return floats.normal(tensor, mean, min(1.0, abs(mean) / 10)) if source.tail else None
+
+    return Recipe(f"a mean of {mean:g} before the activation", change, Kind(alike=True), must_be_accurate=True)
 
 
 def outliers(times: float) -> Recipe:
@@ -117,6 +128,23 @@ def integers(style: discrete.Style) -> Recipe:
         return discrete.redrawn(source, tensor, style) if source.use == "discrete" else None
 
     return Recipe(f"{style} masks and integers", change)
+
+
+def wide_integers(whole: bool) -> Recipe:
+    def change(source: Varied, tensor: Tensor, seed: int) -> Tensor | None:
+        return discrete.widened(tensor, whole) if source.roomy else None
+
+    return Recipe(
+        f"integers over {'all' if whole else 'more'} of their type's range", change, Kind(alike=True), no_overflow=True
+    )
+
+
+def other_scalars(scalars: Scalars, size: float | None = None) -> Recipe:
+    """On the problem's own values, or on values of that size."""
+    values = scaled(size) if size else Recipe("", lambda source, tensor, seed: None)
+    numbers = f"{', '.join(f'{number:g}' for number in scalars.values())} for the scalar inputs"
+    description = " and ".join(filter(None, (numbers, values.description)))
+    return replace(values, description=description, scalars=scalars, no_overflow=True)
 
 
 def masks_on_scaled(size: float) -> Recipe:

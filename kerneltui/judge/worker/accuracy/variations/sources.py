@@ -6,9 +6,11 @@ from typing import Literal
 
 import torch
 
-from kerneltui.judge.worker.accuracy.reference.domain import Domain
+from kerneltui.judge.worker.accuracy.reference import flows
+from kerneltui.judge.worker.accuracy.reference.domain import SMALL_INTEGERS, Domain
 from kerneltui.judge.worker.accuracy.reference.model import Draw, Reference
 from kerneltui.judge.worker.accuracy.reference.roles import Key, Role
+from kerneltui.judge.worker.accuracy.reference.training import forward_only
 from kerneltui.judge.worker.common.faults import REFERENCE_ERRORS
 from kerneltui.judge.worker.common.step import forward_inputs
 from kerneltui.judge.worker.common.tensors import map_tensors, restrided, tensors_in, typical_size
@@ -29,6 +31,8 @@ class Varied:
     role: Role
     first: bool = False  # among the values
     positive: bool = False  # the reference takes no negative values here
+    tail: bool = False  # its mean moves a function such as softplus into its tail
+    roomy: bool = False  # a small integer that may take any value, and whose own hide its sign or width
 
     @property
     def added(self) -> bool:
@@ -63,7 +67,9 @@ def find_sources(reference: Reference) -> list[Varied]:
         role = reference.behaviour.roles.of.get(key, Role())
         source = Varied(key=key, use=use, dtype=tensor.dtype, shape=tensor.shape, role=role, first=first)
         sources.append(replace(source, positive=source.statistic))
-    return _within_domains(reference, sources, draw, given)
+    sources = _within_domains(reference, sources, draw, given)
+    tails, roomy = _steering_tails(reference, sources, draw), _roomy(reference, sources, draw, given)
+    return [replace(source, tail=source.key in tails, roomy=source.key in roomy) for source in sources]
 
 
 def changed(reference: Reference, sources: Sequence[Varied], draw: Draw, change: Change) -> Draw:
@@ -126,6 +132,39 @@ def _within_domains(
     if not any(source.use == "value" for source in kept.values()):  # then the recipes that fit its range must do
         kept |= {source.key: source for source in sources if source.use == "value"}
     return list(kept.values())
+
+
+def _steering_tails(reference: Reference, sources: Sequence[Varied], draw: Draw) -> set[Key]:
+    """None in float64, where no wider answer tells whether PyTorch's own tail is good."""
+    if reference.is_block or not reference.behaviour.roles.names & flows.WITH_TAILS:
+        return set()
+    free = [source for source in sources if source.dtype in (torch.float32, torch.bfloat16, torch.float16)]
+    values = [source.key for source in free if source.use == "value"]
+    biases = [source.key for source in free if source.use == "weight" and source.added]
+    return _follow(reference, draw, lambda given: flows.Tails(given, values, biases))
+
+
+def _roomy(reference: Reference, sources: Sequence[Varied], draw: Draw, given: Mapping[Key, torch.Tensor]) -> set[Key]:
+    keys = [source.key for source in sources if source.dtype in SMALL_INTEGERS and _hides_its_type(given[source.key])]
+    return _follow(reference, draw, lambda given: flows.Quantities(given, keys)) if keys else set()
+
+
+def _follow(reference: Reference, draw: Draw, make: Callable[[Mapping[Key, torch.Tensor]], flows.Flow]) -> set[Key]:
+    inputs = reference.safe_copy((forward_only(draw) if reference.behaviour.request else draw).inputs)
+    model = reference.with_weights({})
+    given: dict[Key, torch.Tensor] = dict(enumerate(tensors_in(forward_inputs(inputs))))
+    given.update(reference.weights.items())
+    with make(given) as flow:
+        model(*inputs)
+    return set(flow.found)
+
+
+def _hides_its_type(tensor: torch.Tensor) -> bool:
+    """Whether the other signedness, or a byte, holds all its values too. Zeros and ones are a mask."""
+    low, high = (int(end) for end in tensor.int().aminmax())
+    if low < 0:
+        return tensor.element_size() > 1 and low >= -128 and high <= 127
+    return 1 < high < 2 ** (8 * tensor.element_size() - 1)
 
 
 def _two_valued(tensor: torch.Tensor) -> bool:
