@@ -44,7 +44,7 @@ def profiles(monkeypatch):
     """The workloads that were profiled."""
     seen = []
 
-    async def profile(workload, out, target, card):
+    async def profile(workload, out, target, card, *wanted):
         seen.append(sorted(path.name for path in workload.path.parent.glob("*.py")))
         for name in ("model", "head", "layer"):
             (out / name).mkdir()
