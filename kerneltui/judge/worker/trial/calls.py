@@ -119,6 +119,7 @@ class Calls:
         if context.cramped:
             self._runner.ask(messages.ReleaseMemory())
         context.turns.waiting()
+        context.turns.lock.give_way(context.backend.synchronize)  # on the CPU, where checks may take minutes
         if report.changed_weights and not self.changes_weights:
             self.keeps_weights = self.changes_weights = True
             self.instantiate()
