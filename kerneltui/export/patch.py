@@ -121,7 +121,7 @@ def _notes(request: ExportRequest, check: EndToEnd | None, blocks: Sequence[Patc
         against = f"{check.speedup:.2f}× the workload as it is"
         if check.speedup_strongest:
             against = f"{check.speedup_strongest:.2f}× the strongest PyTorch ({check.strongest}) and {against}"
-        how = ", with torch.compile on the patched model" * check.compiled
+        how = check.compiled and f", with {check.compiled} on the patched model"
         notes = [f"End to end, a run took {check.time_ms:.4g} ms{how}: {against}", *_left_out(check)]
     else:
         remedy = f". `kerneltui rejudge {request.suite.name}` does that" if request.suite else ""

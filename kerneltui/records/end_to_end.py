@@ -19,6 +19,7 @@ class FormRun(Record):
     name: str
     time_ms: float
     peak_bytes: int | None = None  # beyond the weights; None on the CPU, and for a CUDA graph
+    gpu_ms: float | None = None  # in which the GPU works, and does not wait for the host; only of the strongest
 
 
 class EndToEnd(Record):
@@ -38,11 +39,12 @@ class EndToEnd(Record):
     strongest: str | None = None
     strongest_ms: float | None = None
     speedup_strongest: float | None = None
-    compiled: bool = False  # `time_ms` is of the patched model under torch.compile, which was faster
+    compiled: str = ""  # the form of torch.compile in which the patched model was faster, and took `time_ms`
     error: float | None = None  # relative, against a run in higher precision
     reference_error: float | None = None  # PyTorch's own
     blocks: tuple[BlockOutcome, ...] = ()
     peak_bytes: int | None = None
+    gpu_ms: float | None = None
     forms: tuple[FormRun, ...] = ()  # the workload as it is comes first
 
     @property

@@ -44,9 +44,10 @@ class Findings(Record):
     blocks: dict[str, BlockFinding] = {}
     time_ms: float | None = None  # None if no block is left
     error: float | None = None
-    compiled: bool = False
+    compiled: str = ""
     strongest: str | None = None
     strongest_ms: float | None = None
     notes: tuple[str, ...] = ()
     peak_bytes: int | None = None
+    gpu_ms: float | None = None
     forms: tuple[FormRun, ...] = ()

@@ -148,5 +148,6 @@ def _verdict(
         compiled=findings.compiled,
         error=findings.error,
         peak_bytes=findings.peak_bytes,
+        gpu_ms=findings.gpu_ms,
         forms=findings.forms,
     )

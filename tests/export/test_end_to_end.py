@@ -12,7 +12,7 @@ from kerneltui.records.errors import InputError
 from kerneltui.workload.worker.check import selection
 from kerneltui.workload.worker.check.answers import Answers
 from kerneltui.workload.worker.check.bench import Bench
-from kerneltui.workload.worker.check.clock import is_faster
+from kerneltui.workload.worker.check.clock import covered, is_faster
 from kerneltui.workload.worker.check.effects import Effects, errors_of
 from kerneltui.workload.worker.check.forms import _with_static_cache
 
@@ -123,6 +123,10 @@ def test_masks_nans_and_shapes():
 def test_a_gain_must_be_more_than_chance():
     assert is_faster([1] * 8 + [3], [2] * 9)
     assert not is_faster([1] * 5 + [5] * 4, [2] * 9)
+
+
+def test_kernels_that_overlap_count_once():
+    assert covered([(10, 14), (1, 5), (2, 3), (4, 7)]) == 10
 
 
 def test_the_compiled_form_of_generate_overrules_the_workload():

@@ -90,6 +90,14 @@ async def test_with_a_range_each_timed_size_is_compiled_and_timed(monkeypatch):
 
 
 @pytest.mark.slow
+async def test_a_compiled_output_in_another_layout_is_converted_and_counts(monkeypatch):
+    monkeypatch.setattr(forms, "FORMS", (Form("torch.compile", compile_mode="default"),))
+    first_entry = "return x + 1, torch.cat([x.new_empty(0), (2 * x).transpose(1, 2)], -2)"
+    found = await rivals_of(problem(first_entry, "torch.randn(2, rows, 3, 8)"))
+    assert found["torch.compile"].time_ms, reasons(found)
+
+
+@pytest.mark.slow
 async def test_a_form_that_raises_or_hangs_costs_only_itself(monkeypatch):
     hangs = Form("hangs", flags={"cudnn.benchmark": True, "cudnn.deterministic": True})
     monkeypatch.setattr(forms, "FORMS", (Form("raises", flags={"cudnn.enabled": False}), hangs, LAST))

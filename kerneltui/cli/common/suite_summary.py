@@ -131,11 +131,13 @@ def _gain(name: str, suite: Suite) -> Iterator[str]:
         over = check.speedup_strongest
         strongest = f"{over:.2f}× the strongest PyTorch ({check.strongest}), " if over else ""
         times = f"{check.time_ms:.4g} ms against {check.reference_ms:.4g}"
-        how = ", with torch.compile on the patched model" * check.compiled
+        how = check.compiled and f", with {check.compiled} on the patched model"
         yield f"end to end: {strongest}{check.speedup:.2f}× the workload as it is, {times}{how}"
-        runs = [FormRun("patched", check.time_ms, check.peak_bytes), *check.forms] if check.forms else []
+        runs = [FormRun("patched", check.time_ms, check.peak_bytes, check.gpu_ms), *check.forms] if check.forms else []
         for run in runs:
-            yield f"  {run.name}: {run.time_ms:.4g} ms" + (f", {bytes_words(run.peak_bytes)}" if run.peak_bytes else "")
+            busy = f", of which the GPU works {run.gpu_ms:.4g}" if run.gpu_ms else ""
+            memory = f"; peak memory {bytes_words(run.peak_bytes)}" if run.peak_bytes else ""
+            yield f"  {run.name}: {run.time_ms:.4g} ms{busy}{memory}"
     elif check:
         yield f"end to end: {check.verdict.replace('_', ' ')}: {check.reason}"
     else:

@@ -4,9 +4,12 @@ import itertools
 import math
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 
 import torch
+from torch._C._autograd import DeviceType
+from torch.profiler import ProfilerActivity
 
 from kerneltui.workload.worker.check.bench import Bench
 
@@ -41,6 +44,28 @@ def in_turn(bench: Bench, models: Sequence[torch.nn.Module], longer: int = 1) ->
                 place = (done + step) % len(models)
                 times[place].append(statistics.median(_milliseconds(bench, models[place]) for _ in range(repeats)))
     return times
+
+
+def gpu_ms(bench: Bench, model: torch.nn.Module) -> float | None:
+    """For how long a GPU works in one run. The profiler slows all later launches, so this comes after every timing."""
+    if not bench.on_gpu:
+        return None
+    with suppress(Exception), bench.alone():  # it only informs, and not every machine allows a profiler
+        bench.prepare(model)
+        with torch.profiler.profile(activities=[ProfilerActivity.CUDA]) as profiler:
+            bench.work(model)
+        events = profiler.profiler.kineto_results.events()
+        spans = [(one.start_ns(), one.end_ns()) for one in events if one.device_type() == DeviceType.CUDA]
+        return covered(spans) / 1e6 or None
+    return None
+
+
+def covered(spans: Iterable[tuple[int, int]]) -> int:
+    """Kernels may overlap."""
+    total = reached = 0
+    for start, end in sorted(spans):
+        total, reached = total + max(0, end - max(start, reached)), max(reached, end)
+    return total
 
 
 def _apart(times: Sequence[Sequence[float]]) -> bool:

@@ -14,7 +14,7 @@ from kerneltui.records.strongest import COMPILE, EAGER
 from kerneltui.workload.check_protocol import Findings
 from kerneltui.workload.worker.check.answers import Answers
 from kerneltui.workload.worker.check.bench import Bench
-from kerneltui.workload.worker.check.clock import in_turn, is_faster
+from kerneltui.workload.worker.check.clock import gpu_ms, in_turn, is_faster
 from kerneltui.workload.worker.check.selection import Patch
 
 _GRAPHS = "reduce-overhead"
@@ -41,6 +41,14 @@ def _forms(bench: Bench) -> Iterator[Form]:
         yield Form(COMPILE + more, "default", bool(layout))
         if bench.on_gpu:
             yield Form(f"{COMPILE} + CUDA graphs{more}", _GRAPHS, bool(layout))
+
+
+def _forms_for_the_patch(best: Form) -> Iterator[Form]:
+    """Never another layout, since the kernels were verified on the workload's own."""
+    if best.mode and not best.static_cache:
+        yield Form(COMPILE, "default")
+    if best.mode == _GRAPHS:
+        yield Form(f"{COMPILE} + CUDA graphs", _GRAPHS)
 
 
 def _channels_last(tensor: torch.Tensor) -> torch.Tensor:
@@ -96,30 +104,32 @@ def time_forms(bench: Bench, answers: Answers, patch: Patch, names: Sequence[str
         model.zero_grad()
         best, strongest = (form, model) if new < old else (best, strongest)
 
-    ours = patched
-    if best.mode and not best.static_cache:
-        compiled = _in_form(patch.on_copy(bench, names)[0], Form(COMPILE, "default"), answers)
+    ours, our_form = patched, Form("")
+    for form in _forms_for_the_patch(best):
+        compiled = _in_form(patch.on_copy(bench, names)[0], form, answers)
         if why := _failure(bench, answers, compiled, floor):
-            notes.append(f"the patched model does not count under {COMPILE}: {why}")
-        elif is_faster(*in_turn(bench, [compiled, patched])):
-            ours, comparison = compiled, answers.compare(compiled, floor)
+            notes.append(f"the patched model does not count under {form.name}: {why}")
+        elif is_faster(*in_turn(bench, [compiled, ours])):
+            ours, our_form, comparison = compiled, form, answers.compare(compiled, floor)
 
     models = list(dict.fromkeys([ours, answers.plain, strongest]))
     times = dict(zip(models, map(statistics.median, in_turn(bench, models)), strict=True))
     if times[answers.plain] <= times[strongest]:
         best, strongest = Form(EAGER), answers.plain
     plain = FormRun(EAGER, times[answers.plain], bench.peak_bytes(answers.plain))
+    peak_bytes = None if our_form.mode == _GRAPHS else bench.peak_bytes(ours)
     if best.name in runs:
-        runs[best.name] = replace(runs[best.name], time_ms=times[strongest])
+        runs[best.name] = replace(runs[best.name], time_ms=times[strongest], gpu_ms=gpu_ms(bench, strongest))
     return Findings(
         times[answers.plain],
         answers.reference_error,
         time_ms=times[ours],
         error=comparison.error,
-        compiled=ours is not patched,
+        compiled=our_form.name,
         strongest=best.name,
         strongest_ms=times[strongest],
         notes=tuple(notes),
-        peak_bytes=bench.peak_bytes(ours),
+        peak_bytes=peak_bytes,
+        gpu_ms=gpu_ms(bench, ours),
         forms=(plain, *runs.values()),
     )

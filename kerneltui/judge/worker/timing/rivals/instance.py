@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, nullcontext
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch._functorch import config as autograd_config
@@ -79,14 +79,24 @@ class FormInstance:
         if form.channels_last or found != expected:
             forward = _AsEager(forward, expected, form.channels_last and not reference.behaviour.updated)
         with self._sharing.watched(), self._sharing.compiling() if form.compile_mode else nullcontext():
-            compiled = torch.compile(forward, mode=form.compile_mode) if form.compile_mode else forward
-            self._run = reference.runnable(self._model, compiled)
+            if form.compile_mode:
+                forward = self._compiled(forward, draw, expected)
+            self._run = reference.runnable(self._model, forward)
             if form.graphs:
                 self._run = self._graph = Graphed(self._run, draw.inputs, reference.behaviour.updated, self._settings)
             else:
                 with self._settings():
                     self._run(*self._staged(draw))
             reference.backend.synchronize()
+
+    def _compiled(self, forward: torch.nn.Module, draw: Draw, expected: list[_Expected]) -> torch.nn.Module:
+        """The compiler may lay an output out otherwise than eager does, as it does the first entry of a cache."""
+        compiled = cast(torch.nn.Module, torch.compile(forward, mode=self._form.compile_mode))
+        noted = torch.nn.Module()  # a hook on the compiled module itself would be traced
+        noted.forward = compiled.__call__
+        with self._settings():
+            found = _outputs_of(noted, lambda: self._reference.runnable(self._model, noted)(*self._staged(draw)))
+        return compiled if found == expected else _AsEager(compiled, expected, False)
 
     def _staged(self, draw: Draw) -> list[Any]:
         return self._graph.staged(draw.inputs) if self._graph else self._reference.safe_copy(draw.inputs)
