@@ -69,7 +69,7 @@ HOME = (
     Key("new", "n", "new search"),
     Key("find", "slash", "search the list"),
     Key("rename", "r", "rename the session"),
-    Key("delete", "x,delete", "delete the session"),
+    Key("delete", "x,delete", "delete the session or suite"),
 )
 SUITE = (
     Key("skip", "x", "skip the block, or take that back"),

@@ -19,7 +19,7 @@ async def test_from_home_to_a_block_and_back():
         async with cockpit(None, (80, 24)) as ui:
             await ui.sees("Its searches", "1 session ")
             await ui.press("x")
-            await ui.told("m is a suite")
+            await ui.told("m is running")
             await ui.press("enter")
             await ui.sees("projected", "when the searches end", "▇░", "80%")
             await ui.press("p", "j", "enter")
@@ -35,6 +35,17 @@ async def test_from_home_to_a_block_and_back():
             await ui.sees("measured 125% of torch.compile, 150% of eager", "left out of the patch: it made the run")
             await ui.press("q")
             assert "The suite goes on" in ui.app.return_value and "attach m\n" in ui.app.return_value
+
+
+async def test_home_deletes_a_suite_with_its_sessions():
+    path = await suites.model()
+    async with cockpit(None) as ui:
+        await ui.sees("Its searches")
+        await ui.press("x")
+        await ui.sees("Delete m?", "recorded tensors")
+        await ui.press("y")
+        await ui.sees("No sessions yet")
+    assert not list(path.parent.glob("m.*"))
 
 
 async def test_a_check_of_other_kernels_says_so():

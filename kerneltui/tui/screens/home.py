@@ -158,14 +158,21 @@ class HomeScreen(Screen[None]):
 
     @explained
     async def action_delete(self) -> None:
-        path = self._own_path("deleted")
+        from kerneltui.suite.delete import delete_suite, what_goes_with
+
+        if is_suite := catalog.is_suite(path := self._path()):
+            what = await what_goes_with(path)
+        else:
+            path, what = self._own_path("deleted"), "Its prompts, replies and kernels are deleted with it."
 
         async def delete() -> None:
-            catalog.delete(path)
+            if is_suite:
+                await delete_suite(path)
+            else:
+                catalog.delete(path)
             await self.reload()
 
-        question = "Its prompts, replies and kernels are deleted with it. This cannot be undone."
-        self.app.push_screen(Confirm(f"Delete {path.stem}?", question, "delete", delete))
+        self.app.push_screen(Confirm(f"Delete {path.stem}?", f"{what} This cannot be undone.", "delete", delete))
 
 
 class RenameDialog(Dialog):
