@@ -47,7 +47,7 @@ class Engine:
     ) -> None:
         self.journal, self.session, self.options, self.turn = journal, journal.session, options, turn
         prompter = Prompter(journal.file, journal.session)
-        self.requests = ModelRequests(journal, options, settings, services.model, turn.allowance if turn else None)
+        self.requests = ModelRequests(journal, options, settings, services.model, turn)
         self.evaluator = Evaluator(journal, options, settings, services)
         self.ideas = Ideas(journal, self.requests, prompter)
         self.branches = BranchTasks(journal, self.requests, prompter, self.evaluator)
@@ -87,11 +87,17 @@ class Engine:
                 if self.session.paused:
                     await self.journal.until(lambda: not self.session.paused)
                     continue  # the operator may have changed the seeds
-                if self.turn and self.session.finished_rounds > rounds_before and await self.turn.is_over():
+                if self.session.finished_rounds > rounds_before and await self._turn_is_over():
                     return Ending("stopped", "turn", "it waits for its next turn in the suite")
                 await self.ideas.start_round()
             if not await self._round(self.session.rounds[-1]):
                 return self._hand_over()
+
+    async def _turn_is_over(self) -> bool:
+        if not self.turn or not await self.turn.is_over():
+            return False
+        await self.evaluator.profile(choose_seeds(self.session))  # so that its next turn can ask with no judge
+        return True
 
     async def _round(self, round_: Round) -> bool:
         """One round, or as much of it as this run can do. Returns whether it was finished."""

@@ -10,7 +10,6 @@ from kerneltui.build.languages import search_language
 from kerneltui.build.languages.choice import require
 from kerneltui.build.result import Build
 from kerneltui.hardware.targets import TARGETS
-from kerneltui.judge.ray.pool import RayPool
 from kerneltui.policy.outdated import outdated_in_use, reusable_twin
 from kerneltui.problem.source import is_block
 from kerneltui.records import events as ev
@@ -24,7 +23,7 @@ from kerneltui.search.journal import Journal, all_of, cancel
 from kerneltui.search.options import EngineOptions
 from kerneltui.search.recorded_values import without_values
 from kerneltui.search.rivals import switched_off
-from kerneltui.search.services import Judges, Services, judge_spec
+from kerneltui.search.services import Cluster, Judges, Services, judge_spec
 from kerneltui.settings.file import Settings
 
 ASSEMBLY_CHARACTERS = 120_000  # kept of a branch: more would be most of a session's size
@@ -136,7 +135,7 @@ class Evaluator:
         assert baseline
         while True:
             try:
-                if self._options.ray and self.can_judge and isinstance(judges := await self.open(), RayPool):
+                if self._options.ray and self.can_judge and isinstance(judges := await self.open(), Cluster):
                     build = await judges.build(candidate, include_dirs)
                 else:
                     build = await self._services.builder(baseline.device, include_dirs).build(candidate)

@@ -22,7 +22,8 @@ class EngineOptions(Record):
 class Turn:
     """A suite's hold on one run of a session's engine."""
 
-    allowance: Allowance
-    is_over: Callable[[], Awaitable[bool]]  # asked between rounds: whether another session should have the device
+    allowance: Allowance  # it changes only inside `is_over` and `widen`
+    is_over: Callable[[], Awaitable[bool]]  # asked between rounds: whether another session should go first
+    widen: Callable[[], None] = lambda: None  # called when the allowance is too small for a request
     commands: list[Command] = field(default_factory=list)  # for the engine to take out and record
     stop: Stop | None = None  # set when the suite has reached an end

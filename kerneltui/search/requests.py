@@ -10,13 +10,12 @@ from kerneltui.llm.interface import CapReachedError, Model, ModelError, Reply, R
 from kerneltui.llm.parsing.replies import ReplyError
 from kerneltui.llm.prices import estimate_usage
 from kerneltui.policy.budget import lost_usage
-from kerneltui.policy.suite import Allowance
 from kerneltui.records import events as ev
 from kerneltui.records.base import Record
 from kerneltui.records.errors import InputError
 from kerneltui.records.models import ModelSpec, Prompt, Usage
 from kerneltui.search.journal import Journal
-from kerneltui.search.options import EngineOptions
+from kerneltui.search.options import EngineOptions, Turn
 from kerneltui.search.reservations import Claim, Reservation, Reservations
 from kerneltui.settings.file import Settings
 from kerneltui.settings.local_state import reachable
@@ -58,11 +57,11 @@ class ModelRequests:
         options: EngineOptions,
         settings: Settings,
         connect: Callable[[ModelSpec], Model],
-        allowance: Allowance | None = None,
+        turn: Turn | None = None,
     ) -> None:
         self._journal, self._options, self._settings, self._connect = journal, options, settings, connect
         self._models: dict[bytes, Model] = {}
-        self._reservations = Reservations(journal.session, allowance)
+        self._reservations = Reservations(journal.session, turn)
         self._streams: dict[str, str] = {}  # text that screens have not seen yet
         self._warnings: set[str] = set()
         self.outage = ""  # why no model can answer, in a run with nobody to wait for

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 
 from kerneltui.llm.prices import estimate_usage, most_prompt_tokens
 from kerneltui.policy import budget, pending
-from kerneltui.policy.suite import Allowance
 from kerneltui.records.base import Record
 from kerneltui.records.config import SearchConfig
 from kerneltui.records.models import ModelSpec, Prompt, Usage
 from kerneltui.records.session import Session
+from kerneltui.search.options import Turn
 
 
 @dataclass(eq=False)
@@ -39,8 +39,8 @@ class Reservation(Record):
 class Reservations:
     """No method waits, so two requests never decide on the same money."""
 
-    def __init__(self, session: Session, allowance: Allowance | None = None) -> None:
-        self._session, self._allowance = session, allowance
+    def __init__(self, session: Session, turn: Turn | None = None) -> None:
+        self._session, self._turn = session, turn
         self._held: dict[Claim, Reservation] = {}
         self._costs: defaultdict[str, budget.ModelCosts] = defaultdict(budget.ModelCosts)
         self._shortfall: tuple[SearchConfig, str] | None = None
@@ -52,7 +52,7 @@ class Reservations:
     @property
     def _limits(self) -> SearchConfig:
         """In a suite, the session's budgets are lowered to what its turn may spend."""
-        return self._allowance.limit(self._session.config) if self._allowance else self._session.config
+        return self._turn.allowance.limit(self._session.config) if self._turn else self._session.config
 
     @property
     def out_of_budget(self) -> str | None:
@@ -64,7 +64,10 @@ class Reservations:
     def reserve(self, claim: Claim) -> Reservation | None:
         """Hold the most that a waiting request can cost. None if it must wait on, or the budget has run out."""
         session, spec = self._session, claim.choose()
-        if not budget.is_limited(self._limits):
+        limited = budget.is_limited(self._limits)
+        if limited and self._turn and not self._held and (self._cap(claim) or 0) < self._demand(claim).enough:
+            self._turn.widen()
+        if not limited:
             self._held[claim] = Reservation(spec, estimate_usage(spec, claim.prompt, ""))
         elif cap := self._cap(claim):
             demand = self._demand(claim)

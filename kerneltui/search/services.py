@@ -1,7 +1,7 @@
 """The outside world of an engine: judges, builders and models. Sessions that run in one process share one."""
 
 from collections.abc import AsyncGenerator, Callable, Sequence
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from kerneltui.build.builder import Builder, can_build
 from kerneltui.build.result import Build
@@ -51,6 +51,13 @@ class Judges(Protocol):
     async def counters(self, build: Build) -> dict[str, str]: ...
     async def samples(self) -> list[Sample]: ...
     async def close(self) -> None: ...
+
+
+@runtime_checkable
+class Cluster(Protocol):
+    """Judges on other machines, which build there too."""
+
+    async def build(self, candidate: Candidate, include_dirs: Sequence[str]) -> Build: ...
 
 
 class Services:

@@ -33,6 +33,7 @@ from kerneltui.store.lock import engine_lock
 from kerneltui.store.suites import SuiteFile, require_sessions, session_path
 from kerneltui.suite import recorded
 from kerneltui.suite.commands import require_writable
+from kerneltui.suite.overlap import OverlappingTurns
 from kerneltui.suite.turns import Turns
 from kerneltui.text import plural
 from kerneltui.workload.end_to_end import check_end_to_end
@@ -62,7 +63,8 @@ async def run_suite(
                 raise InputError(recorded.NOT_ON_RAY)
             keep_local_state(suite.id)
             notifier = Notifier(load_local_state(suite.id).notify or load_settings().notify, file.name)
-            engine = _Engine(file, suite, options, Turns(file, suite, options, services or Services(), listener), tell)
+            kind = Turns if options.stage or options.rejudge is not None else OverlappingTurns
+            engine = _Engine(file, suite, options, kind(file, suite, options, services or Services(), listener), tell)
             ending = await engine.run(interrupted)
         notifier.send(ending.state, suite.reason)
         await notifier.close()

@@ -1,4 +1,4 @@
-"""Runs the sessions' engines in turns. Each device serves one turn at a time, so it holds one judge."""
+"""Runs the sessions' engines in turns. Here each device serves one turn at a time; `overlap` builds on that."""
 
 import asyncio
 import functools
@@ -53,9 +53,12 @@ class Turns:
         self.running: dict[str, _Running] = {}
         self.errors: dict[str, Ending] = {}
 
+    def _held(self, leaving: str = "") -> dict[str, policy.Allowance]:
+        return {key: one.turn.allowance for key, one in self.running.items() if key != leaving}
+
     def _offer(self, name: str, sharers: int, leaving: str = "") -> policy.Allowance | None:
         """None if no offer would do. One that a share was too small for may have all that is left."""
-        held = {key: one.turn.allowance for key, one in self.running.items() if key != leaving}
+        held = self._held(leaving)
         starved = self._starved.get(name) if policy.next_stage(self._suite.sessions[name]) == "write" else None
         offers = (policy.allowance(self._suite, name, held, count) for count in (sharers, 1))
         return next((offer for offer in offers if not starved or offer.exceeds(starved)), None)
@@ -82,14 +85,25 @@ class Turns:
     def _start(self, name: str, allowance: policy.Allowance, count: int, options: EngineOptions) -> None:
         slots, self._free = self._free[:count], self._free[count:]
         options = replace(options, gpus=tuple(slots) if options.gpus and options.stage != "write" else ())
+        self._launch(name, allowance, slots, options, self._services)
+
+    def _launch(
+        self,
+        name: str,
+        allowance: policy.Allowance,
+        slots: list[int],
+        options: EngineOptions,
+        services: Services,
+        *hearing: Listener,
+    ) -> None:
         turn = Turn(allowance, functools.partial(self._is_over, name))
         path = session_path(self._file.path, self._suite.members[name])
 
         def note(session: Session, recorded: ev.RecordedEvent) -> None:
             self.running[name].session = session
 
-        listeners = [note, *([self._listener(path)] if self._listener else [])]
-        task = asyncio.create_task(run_engine(path, options, self._services, listeners, self._interrupted, turn))
+        listeners = [note, *hearing, *([self._listener(path)] if self._listener else [])]
+        task = asyncio.create_task(run_engine(path, options, services, listeners, self._interrupted, turn))
         self.running[name] = _Running(turn, slots, task)
 
     async def _is_over(self, name: str) -> bool:
