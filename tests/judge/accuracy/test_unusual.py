@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from kerneltui.records.errors import InputError
+from tests.judge.accuracy.test_gradients import failures as failed_steps
 from tests.judge.accuracy.test_values import failures
 
 SMALL = {"rows": 9, "cols": 20}
@@ -129,3 +130,29 @@ def test_autocast_does_not_narrow_an_answer_in_float32(checklist_of):
     reference.answer_dtype = torch.float32  # as where float64 does not fit
     assert torch.allclose(reference.answer(draw)[0].double(), exact, atol=1e-4)
     assert not torch.is_autocast_enabled("cpu")
+
+
+@pytest.mark.parametrize("backward", [False, True])
+def test_a_nan_that_fused_attention_drops_may_stay_in_its_sample(checklist_of, backward):
+    def attend(model, q, k, v):
+        k, v = (one.repeat_interleave(2, 1) for one in (k, v))
+        return (q @ k.mT / 4).softmax(-1) @ v
+
+    def leak(model, q, k, v):
+        return attend(model, q, k, v) + 0 * q.sum()
+
+    checklist = checklist_of(
+        "return nn.functional.scaled_dot_product_attention(q, k, v, enable_gqa=True)",
+        "torch.randn(4, 4, 1, 16), *torch.randn(2, 4, 2, 2, 16).clone()",
+        "q, k, v",
+        backward=backward,
+    )
+    names = ["NaN in input 0", "NaN in input 1", *["masks in input 0"] * (not backward)]
+    assert failed_steps(checklist, attend, names) == {}
+    assert list(failed_steps(checklist, leak, names[:2])) == names[:1]
+
+
+def test_a_nan_that_never_enters_the_attention_must_stay_out(checklist_of):
+    forward = "return nn.functional.scaled_dot_product_attention(q.nan_to_num(), k, k)"
+    checklist = checklist_of(forward, "*torch.randn(2, 4, 2, 3, 16).clone()", "q, k")
+    assert failed_steps(checklist, lambda m, q, k: (q @ k.mT / 4).softmax(-1) @ k, ["NaN in input 0"])

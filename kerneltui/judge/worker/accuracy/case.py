@@ -127,6 +127,13 @@ class Case:
             return lost
         got, answer = self._comparable(results, theirs)
         measured = list(map(compare.measure, got, answer))
+        if (
+            self._pytorch_at_grade
+            and self.reference.behaviour.roles.attends
+            and any(found.broken for found in measured)
+        ):
+            got, answer = self._comparable(self._without_dropped_nans(results), theirs)
+            measured = list(map(compare.measure, got, answer))
         shares = self.reference.work_shares(self.draw) if self.kind.plain else [1.0] * len(got)
         limits = self._limits(shares)
         if self._pytorch_at_grade and _first_beyond(measured, limits) is not None:
@@ -270,6 +277,21 @@ class Case:
 
     def _magnification(self, output: int) -> float:
         return conditioning.magnification(self._moved, self.answer[output], output)
+
+    def _without_dropped_nans(self, results: Results) -> Results:
+        """PyTorch's values stand in where the kernel kept a NaN that PyTorch's attention dropped."""
+        assert self._pytorch_at_grade
+        if isinstance(self.pytorch, str):
+            return results
+        pytorch = self._pytorch_at_grade(self.draw)
+        with nans.ThroughAttention():
+            kept = self._pytorch_at_grade(self.draw)
+        return [
+            torch.where(got.isnan() & nans.excused(got, reached, theirs), theirs, got)
+            if _inexact(got) and got.element_size() > 1 and got.shape == reached.shape
+            else got
+            for got, reached, theirs in zip(results, kept, pytorch, strict=True)
+        ]
 
     def _lost_nan(self, name: str, results: Results, pytorch: Results) -> Check | None:
         for output, (got, want, theirs) in enumerate(zip(results, self.answer, pytorch, strict=True)):

@@ -1,6 +1,20 @@
 """A NaN in an input must reach the outputs that it reaches in PyTorch, and no other sample."""
 
+from typing import Any
+
 import torch
+
+from kerneltui.judge.worker.accuracy.reference.operations import Observer, Operation
+
+
+class ThroughAttention(Observer):
+    """Gives NaN where a query or key is not finite. PyTorch's fused attention may take such a row for a masked one."""
+
+    def after(self, operation: Operation, result: Any) -> None:
+        if operation.is_attention and not operation.name.endswith("backward"):
+            query, key = operation.arguments["query"], operation.arguments["key"]
+            heads = (~key.isfinite()).flatten(-2).any(-1).repeat_interleave(query.shape[-3] // key.shape[-3], -1)
+            result[0].data.masked_fill_((~query.isfinite().all(-1) | heads[..., None])[..., None], torch.nan)
 
 
 def lost(got: torch.Tensor, want: torch.Tensor, pytorch: torch.Tensor) -> torch.Tensor:

@@ -32,7 +32,7 @@ class Roles(Observer):
         super().__init__()
         self.of = {key: Role() for key in given}
         self.hidden_lengths: set[int] = set()  # of summed axes where a given tensor meets a computed one
-        self.sorts = self.looks_up = self.takes_extremes = False
+        self.sorts = self.looks_up = self.takes_extremes = self.attends = False
         self.names: set[str] = set()  # of the operations
         self._sums: set[object] = set()
         # For each given tensor and copy of one: its key, and the axis that each stride stands for.
@@ -48,6 +48,7 @@ class Roles(Observer):
         self.names.add(operation.name)
         self.sorts |= operation.name in _UNORDERED
         self.takes_extremes |= bool(_EXTREMES.fullmatch(operation.name))
+        self.attends |= operation.is_attention
         self.looks_up |= bool(lookups)
         for name, value in operation.arguments.items():
             for tensor in tensors_in(value):
