@@ -17,6 +17,7 @@ from kerneltui.judge import protocol
 from kerneltui.judge.confinement import PROBLEM_FOLDER, enter_sandbox
 from kerneltui.judge.worker.runner.server import keep_log, serve
 from kerneltui.judge.worker.runner.triton.compiler import serve_compiler
+from kerneltui.problem.source import is_block
 from kerneltui.sandbox import confine
 from kerneltui.sandbox.access import Access
 from kerneltui.sandbox.loaded import loaded_access
@@ -100,7 +101,8 @@ def _become_runner(setup: protocol.Setup, access: Access, folder: Path, compiler
         if compiler:
             serve_compiler(channel, folder)
         else:
-            serve(channel, setup.spec.target, folder, files[1] if files[1:] else None)
+            block_folder = scratch / PROBLEM_FOLDER if is_block(setup.spec.problem) else None
+            serve(channel, setup.spec.target, folder, files[1] if files[1:] else None, block_folder)
     except BaseException:
         traceback.print_exc()
     finally:

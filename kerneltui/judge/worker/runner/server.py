@@ -186,13 +186,23 @@ def keep_log(folder: Path) -> None:
     faulthandler.enable(2, all_threads=False)
 
 
-def serve(channel: socket.socket, target: TargetName, folder: Path, shared_file: int | None) -> None:
-    """The whole life of a runner, from just after the fork."""
+def serve(
+    channel: socket.socket, target: TargetName, folder: Path, shared_file: int | None, block_folder: Path | None
+) -> None:
+    """The whole life of a runner, from just after the fork.
+
+    A block's file imports its library, which takes seconds, and makes no tensor. A runner that is forked ahead does
+    that while another is checked. The fork server must not: an import may start CUDA.
+    """
     torch.set_grad_enabled(False)
     runner = None
     while True:
         try:
             runner = runner or Runner(target, folder, shared_file, channel)
+            if ahead := block_folder:
+                block_folder = None
+                with suppress(Exception):  # `Load` runs the file again, and reports it
+                    loading.run_problem(ahead, {})
             report = runner.obey(pickle.loads(protocol.receive(channel)))
         except CandidateFault as fault:
             report = Report(fault=(fault.outcome, fault.reason), out_of_memory=is_out_of_memory(fault))
