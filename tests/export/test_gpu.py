@@ -112,24 +112,41 @@ async def shipped_verdict(name, candidate):
     return session.baseline, replace(best, rules=RULES, keeps_weights=bool(session.baseline.weights))
 
 
-def test_the_banks_best_kernels_pass_their_check_in_every_mode(tmp_path):
-    def check(folder):
-        entry = read_folders([folder], "cuda").usable_on(device).favourites(1)[0]
-        baseline, verdict = asyncio.run(shipped_verdict(folder.name, entry.candidate))
-        facts = {name: getattr(verdict, name) for name in ("checks", "error", "keeps_weights", "changes_weights")}
-        source, baseline = (folder / "problem.py").read_text(), replace(baseline, device=device)
-        place = write_package(tmp_path / folder.name, source, entry.candidate, "cuda", device, facts, baseline=baseline)
-        # One that packs its weights may wait for the GPU to do so, and then only runs in a graph when it is frozen.
-        unfrozen = ["eager", "compile", "concurrent"] if verdict.keeps_weights else ["all"]
-        runs = [[f"--mode={mode}" for mode in unfrozen], *[["--mode=all", "--frozen"]] * verdict.keeps_weights]
+def best_entries(device, plain):
+    """The likeliest entry of each shipped problem and task: the plain tasks, or those with ranges and the like."""
+    for folder in sorted(path.parent for path in paths.shipped("problems").glob("*/problem.py")):
+        for task, bank in read_folders([folder], "cuda").usable_on(device).by_task():
+            if plain == (not task.words):
+                yield folder, bank.favourites(1)[0]
+
+
+def write_entry(out, folder, entry, device):
+    """As a module. Returns its folder, and the options of each run of its check."""
+    task = entry.facts.task
+    baseline, verdict = asyncio.run(shipped_verdict(folder.name + "-triton" * task.triton, entry.candidate))
+    facts = {name: getattr(verdict, name) for name in ("checks", "error", "keeps_weights", "changes_weights", "shapes")}
+    given = {"baseline": replace(baseline, device=device)}
+    given |= {"measured": {"gradients": baseline.gradients}} if task.backward else {}
+    source = (folder / "problem.py").read_text()
+    place = write_package(out / entry.name, source, entry.candidate, "cuda", device, facts, **given)
+    if task.backward or not verdict.keeps_weights:
+        return place, [["--mode=all"]]
+    # One that packs its weights may wait for the GPU to do so, and then only runs in a graph when it is frozen.
+    return place, [["--mode=eager", "--mode=compile", "--mode=concurrent"], ["--mode=all", "--frozen"]]
+
+
+@pytest.mark.parametrize("plain", [True, False], ids=["plain", "ranges_backward_triton"])
+def test_the_banks_best_kernels_pass_their_check_in_every_mode(tmp_path, plain):
+    def check(folder, entry):
+        place, runs = write_entry(tmp_path / folder.name, folder, entry, device)
         command = [sys.executable, "-m", f"{place.name}.check", "--repeats=3"]
         output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
         processes = [subprocess.Popen([*command, *options], cwd=place.parent, **output) for options in runs]
-        said = "".join(process.communicate()[0][-3000:] for process in processes)
+        said = "".join(process.communicate()[0][-8000:] for process in processes)
         print(f"{folder.name}/{entry.name}\n{said}")
         return not any(process.returncode for process in processes)
 
-    device, folders = this_gpu(), sorted(path.parent for path in paths.shipped("problems").glob("*/problem.py"))
-    with ThreadPoolExecutor(len(folders)) as pool:
-        passed = list(pool.map(check, folders))
-    assert [folder.name for folder, good in zip(folders, passed, strict=True) if not good] == []
+    chosen = list(best_entries(device := this_gpu(), plain))
+    with ThreadPoolExecutor(len(chosen)) as pool:
+        passed = list(pool.map(check, *zip(*chosen, strict=True)))
+    assert [entry.name for (_, entry), good in zip(chosen, passed, strict=True) if not good] == []
