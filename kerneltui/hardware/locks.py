@@ -9,6 +9,8 @@ from contextlib import asynccontextmanager, contextmanager, suppress
 from pathlib import Path
 from typing import Literal
 
+from kerneltui.records.errors import InputError
+
 Mode = Literal["free", "shared", "alone"]
 CPU = "cpu"
 _POLL_SECONDS = 0.005
@@ -17,17 +19,23 @@ _LOOK_SECONDS = 0.05  # between looks for a timing that waits
 
 def folder() -> Path:
     """A fixed one by default, since TMPDIR differs between users."""
-    return Path(os.environ.get("KERNELTUI_LOCKS") or "/tmp").absolute()
+    path = Path(os.environ.get("KERNELTUI_LOCKS") or "/tmp").expanduser().absolute()
+    if not os.path.isdir(path):  # noqa: PTH112  # it says no to a forbidden or overlong path, where pathlib raises
+        raise InputError(f"there is no folder {path} for the devices' locks. Create it, or set KERNELTUI_LOCKS to one")
+    return path
 
 
 def _open(name: str) -> int:
     """Read-only, since the file may be another user's."""
     path = folder() / f"kerneltui-{name.replace('/', '-')}.lock"
-    with suppress(FileExistsError):
-        made = os.open(path, os.O_CREAT | os.O_EXCL | os.O_RDONLY)
-        os.fchmod(made, 0o444)
-        return made
-    return os.open(path, os.O_RDONLY | os.O_NOFOLLOW)
+    try:
+        with suppress(FileExistsError):
+            made = os.open(path, os.O_CREAT | os.O_EXCL | os.O_RDONLY)
+            os.fchmod(made, 0o444)
+            return made
+        return os.open(path, os.O_RDONLY | os.O_NOFOLLOW)
+    except PermissionError:
+        raise InputError(f"the lock {path} may not be opened. KERNELTUI_LOCKS chooses another folder") from None
 
 
 class DeviceLock:

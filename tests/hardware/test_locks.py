@@ -3,7 +3,10 @@
 import asyncio
 import threading
 
+import pytest
+
 from kerneltui.hardware.locks import DeviceLock
+from kerneltui.records.errors import InputError
 
 
 async def test_a_timing_waits_for_builds_and_new_builds_wait_for_it():
@@ -37,3 +40,9 @@ def test_long_work_gives_way_to_a_timing_that_waits():
         order.append("work")
     timing.join()
     assert order == ["settled", "timing", "work"]
+
+
+def test_a_missing_folder_is_named_with_its_variable(tmp_path, monkeypatch):
+    monkeypatch.setenv("KERNELTUI_LOCKS", str(tmp_path / "gone"))
+    with pytest.raises(InputError, match=r"no folder .*gone .*KERNELTUI_LOCKS"), DeviceLock("cpu").held("alone"):
+        pass
