@@ -12,7 +12,8 @@ from pathlib import Path
 
 import msgspec
 
-from kerneltui.bank.entries import BankKernel, EntryFacts, folders_of, read_folders, user_bank
+from kerneltui.bank.blocks import DESCRIPTION_FILE, description_of
+from kerneltui.bank.entries import BankKernel, EntryFacts, folders_of, holding, read_folders, user_bank
 from kerneltui.bank.pruned import pruned_kernels, source_digest
 from kerneltui.bank.task import KernelTask, task_of
 from kerneltui.build.candidate import save_candidate
@@ -34,6 +35,7 @@ _NEEDS = (
         "sm_90",
     ),
 )
+_JOINING_WORDS = {"a", "an", "and", "as", "by", "for", "from", "in", "of", "on", "over", "per", "the", "to", "with"}
 
 
 def line_of(session: Session, branch_id: str) -> list[Branch]:
@@ -90,7 +92,7 @@ async def add_to_bank(
             continue
         above = [names[b.idea] for b in session.lineage(branch.id) if b.idea in names and b.idea != branch.idea]
         facts = _facts(session, task, branch, above[-1] if above else None)
-        name = f"{_slug(facts.title)}_{source_digest(candidate)[:4]}{_suffix(task)}"
+        name = _name(facts.title, candidate, task)
         if (entry := _merged(BankKernel(name, facts, candidate), known, pruned.keys())) not in known:
             known = [*(other for other in known if other.name != entry.name), entry]
             added.append(folder / target / entry.name)
@@ -123,18 +125,23 @@ def _as(task: KernelTask, candidate: Candidate) -> KernelTask:
 
 
 def _folder(problem: Problem, root: Path | None) -> Path:
-    """Two problems of one name get a folder each in the user's bank."""
-    banks = root or user_bank()
+    """Two problems of one name get a folder each in the user's bank, and two blocks do so anywhere."""
+    banks, description = root or user_bank(), description_of(problem)
     name = re.sub(r"[^\w.+-]", "_", problem.name).lstrip(".") or "problem"
-    if root or not (banks / name / "problem.py").exists() or banks / name in folders_of(problem):
+    if description and (known := holding(problem, sorted(banks.glob("*/")))):  # its name may be another now
+        return known[0]
+    if (root and not description) or not (banks / name / "problem.py").exists() or holding(problem, [banks / name]):
         return banks / name
-    return banks / f"{name}-{hashlib.sha256(problem.source.encode()).hexdigest()[:6]}"
+    return banks / f"{name}-{hashlib.sha256((problem.source + description).encode()).hexdigest()[:6]}"
 
 
-def _suffix(task: KernelTask) -> str:
-    """One kernel can be an entry for several tasks."""
-    ranges = f"_range{hashlib.sha256(task.words.encode()).hexdigest()[:4]}" if task.ranges else ""
-    return ranges + "_backward" * task.backward + "_frozen" * task.frozen
+def _name(title: str, candidate: Candidate, task: KernelTask) -> str:
+    """The title's first words. One kernel can be an entry for several tasks, so its digest covers the task."""
+    words = re.findall(r"[a-z0-9]+", re.split(r"[,:;(]\s", title.lower())[0])[:4]
+    while words and words[-1] in _JOINING_WORDS:
+        words.pop()
+    digest = hashlib.sha256((source_digest(candidate) + task.words).encode()).hexdigest()
+    return f"{'_'.join(words)[:40] or 'entry'}_{digest[:4]}"
 
 
 def _facts(session: Session, task: KernelTask, branch: Branch, parent: str | None) -> EntryFacts:
@@ -159,6 +166,8 @@ def _facts(session: Session, task: KernelTask, branch: Branch, parent: str | Non
 def _write(path: Path, session: Session, candidate: Candidate, facts: EntryFacts) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     if not (problem_file := path.parents[1] / "problem.py").exists():
+        if description := description_of(session.problem):
+            problem_file.with_name(DESCRIPTION_FILE).write_text(description, encoding="utf-8")
         problem_file.write_text(session.problem.source, encoding="utf-8")
     draft = Path(tempfile.mkdtemp(prefix=".", dir=path.parents[1]))
     try:
@@ -191,7 +200,3 @@ def _labelled(kernel: str, session: Session) -> str:
         return kernel
     needs = next((arch for pattern, arch in _NEEDS if pattern.search(code)), None)
     return f"// arch: {needs.format(arch=session.baseline.device.arch)}\n{kernel}" if needs else kernel
-
-
-def _slug(title: str) -> str:
-    return "_".join(re.findall(r"[a-z0-9]+", title.lower())[:4])[:40] or "entry"

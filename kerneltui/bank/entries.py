@@ -3,13 +3,14 @@
 import ast
 import operator
 import tomllib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 
 import msgspec
 
 from kerneltui import paths
+from kerneltui.bank.blocks import block_in, block_of
 from kerneltui.bank.pruned import pruned_kernels, source_digest
 from kerneltui.bank.task import KernelTask
 from kerneltui.build.candidate import load_candidate
@@ -134,17 +135,17 @@ def read_folders(folders: list[Path], target: TargetName) -> ProblemBank:
 
 
 def folders_of(problem: Problem) -> list[Path]:
-    """A problem is known by its code, whatever its file is called."""
+    """Those of the shipped workloads' blocks, of the shipped problems, and of the user's bank."""
+    blocks = sorted(path.parent for path in paths.shipped("workloads").glob("*/*/problem.py"))
+    return holding(problem, [*blocks, *problem_folders()])
+
+
+def holding(problem: Problem, folders: Iterable[Path]) -> list[Path]:
+    """A problem is known by its code, whatever its file is called. A block is known by its inputs and structure."""
+    if block := block_of(problem):
+        return [folder for folder in folders if (other := block_in(folder)) and block.same_as(other)]
     code = _code(problem.source)
-    return [*_shipped_blocks(problem), *(folder for folder in problem_folders() if _code(_source(folder)) == code)]
-
-
-def _shipped_blocks(problem: Problem) -> Iterator[Path]:
-    """A block of a shipped workload is known by its name, and by the workload's code among its files."""
-    for workload in sorted(paths.shipped("workloads").glob("*.py")):
-        blocks = [folder for folder in workload.with_suffix("").glob("*") if folder.name == problem.name]
-        if blocks and _code(read_source(workload)) in map(_code, problem.files.values()):
-            yield from blocks
+    return [folder for folder in folders if _code(_source(folder)) == code]
 
 
 def read_bank(problem: Problem, target: TargetName) -> ProblemBank:
@@ -207,6 +208,6 @@ def _operations(source: str) -> set[str]:
             found.add("matmul")
         elif isinstance(node, ast.Call) and isinstance(call := node.func, ast.Attribute):
             name = call.attr.lower().replace("_", "")
-            if call.attr not in _NOT_OPERATIONS and ast.unparse(call.value) != "self":
+            if call.attr not in _NOT_OPERATIONS and ast.unparse(call.value) not in ("self", "BLOCK"):
                 found.add(_SYNONYMS.get(name, name))
     return found

@@ -24,26 +24,40 @@ def command() -> None:
 @command.command()
 @click.argument("names", metavar="NAME...", nargs=-1, required=True, shell_complete=options.complete_session)
 @click.option(
-    "--to", type=click.Path(file_okay=False, path_type=Path), help="A folder of problems. [default: your bank]"
+    "--to",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="A folder of problems or blocks. [default: your bank]",
 )
 @click.option("--branch", "ends", multiple=True, metavar="ID", help="The line that ends here. [default: the best]")
 @click.option(
     "--sides", type=options.ANY_COUNT, default=3, show_default=True, metavar="N", help="Side branches to add."
 )
 def add(names: tuple[str, ...], to: Path | None, ends: tuple[str, ...], sides: int) -> None:
-    """Add a session's winning line and its instructive side branches."""
+    """Add a session's winning line and its instructive side branches.
+
+    A suite's name stands for those of its sessions that have a correct kernel.
+    """
     import asyncio
 
     from kerneltui.bank.add import add_to_bank
     from kerneltui.records.errors import InputError
-    from kerneltui.store.catalog import find_session
+    from kerneltui.store.catalog import find_session, find_suite
     from kerneltui.store.file import SessionFile
+    from kerneltui.store.suites import read_suite, session_path
+
+    def sessions_of(name: str) -> list[Path]:
+        if ends or not (path := find_suite(name)):
+            return [find_session(name)]
+        suite = asyncio.run(read_suite(path))
+        if not (found := [session_path(path, suite.members[key]) for key, one in suite.sessions.items() if one.best]):
+            raise InputError(f"{path.stem} has no correct branch to add")
+        return found
 
     async def add_from(path: Path) -> list[Path]:
         async with await SessionFile.open(path, writable=False) as file:
             return await add_to_bank(file, await file.load(), to, sides, ends)
 
-    for path in [find_session(name) for name in names]:
+    for path in [path for name in names for path in sessions_of(name)]:
         try:
             added = asyncio.run(add_from(path))
         except OSError as error:

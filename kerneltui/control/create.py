@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 
 from kerneltui import __version__
+from kerneltui.bank.blocks import description_of
 from kerneltui.bank.entries import ProblemBank, read_bank
 from kerneltui.bank.pruned import list_pruned
 from kerneltui.bank.task import task_of
@@ -172,10 +173,15 @@ async def _take_from(new: NewSearch) -> tuple[Problem, str, dict[str, Any], list
         await list_pruned(file, session, session.cuts)
     if new.config.get("target") not in (None, "auto", session.config.target):
         raise InputError(f"{file.name} holds {session.config.target} kernels, so the target cannot be another")
-    config = session.config
+    config, data_dir = session.config, load_local_state(session.id).data_dir
+    if description_of(session.problem) and not data_dir and new.stage != "write":
+        raise InputError(
+            f"{file.name} is a block of a model, and its recorded tensors are not on this machine. "
+            f"Search it from its workload: kerneltui optimize WORKLOAD --block {session.problem.name}"
+        )
     inherited = inherited_demands(config)
     inherited["language"] = ("triton" if seeds[0].in_triton else None) if seeds else config.language
-    return with_ranges(session.problem, new.ranges), load_local_state(session.id).data_dir, inherited, seeds
+    return with_ranges(session.problem, new.ranges), data_dir, inherited, seeds
 
 
 def inherited_demands(config: SearchConfig) -> dict[str, Any]:
