@@ -2,18 +2,17 @@
 
 import shlex
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 
 from kerneltui.control.create import NO_MODEL, NewSearch
 from kerneltui.search.options import EngineOptions
-from kerneltui.store.catalog import session_paths
+from kerneltui.store.catalog import command_word
 
 
 def command_line(
     verb: str, subjects: Sequence[str], new: NewSearch, engine: EngineOptions, blocks: Sequence[str] = ()
 ) -> str:
     """`subjects` are its problems, or its workload."""
-    origin = new.origin and _session_word(new.origin)
+    origin = new.origin and command_word(new.origin)
     flags: dict[str, Iterable[object]] = {
         "from": [origin and ":".join(filter(None, [origin, new.origin_branch]))],
         "name": [new.name],
@@ -39,12 +38,6 @@ def command_line(
         elif value not in (None, ""):
             words += [f"--{flag}", _word(value)]
     return shlex.join(words)
-
-
-def _session_word(path: Path) -> str:
-    """Its name, if that finds it."""
-    named = next((other for other in session_paths() if other.stem == path.stem), None)
-    return path.stem if named and named.resolve() == path.resolve() else str(path)
 
 
 def _word(value: object) -> str:

@@ -98,7 +98,8 @@ def _cuts_after(session: Session, command: ev.Command) -> set[str] | None:
 
 def require_writable(file: SessionFile) -> None:
     if is_shipped(file.path) or not file.writable:
-        raise InputError(f"{file.name} is read-only. Start a new search from it: kerneltui run --from {file.name}")
+        ships = "ships with kerneltui, and " * is_shipped(file.path)
+        raise InputError(f"{file.name} {ships}is read-only. Start a search from it: kerneltui run --from {file.name}")
 
 
 def require_no_engine(file: SessionFile) -> None:

@@ -13,19 +13,34 @@ from kerneltui.store.lock import engine_alive, engine_lock
 _NAME = re.compile(r"\w[\w.+-]{0,99}")
 
 
-def session_paths() -> list[Path]:
-    """The user's sessions, newest first, then the shipped ones."""
-    own = sorted(_sessions_in(paths.home()), key=_changed, reverse=True)
-    return own + sorted(_sessions_in(paths.shipped("sessions")))
+def all_paths() -> list[Path]:
+    """The user's suites and then sessions, newest first, then the shipped ones. A name finds the first that has it."""
+    suffixes = paths.SUITE_SUFFIX, paths.SESSION_SUFFIX
+    own = [sorted(_files_in(paths.home(), suffix), key=_changed, reverse=True) for suffix in suffixes]
+    shipped = [sorted(_files_in(paths.shipped("sessions"), suffix)) for suffix in suffixes]
+    return list(itertools.chain(*own, *shipped))
 
 
-def _sessions_in(folder: Path, suffix: str = paths.SESSION_SUFFIX) -> list[Path]:
+def _files_in(folder: Path, suffix: str) -> list[Path]:
     return [path for path in folder.glob(f"*{suffix}") if path.is_file() and path.name[0] != "."]
 
 
+def session_paths() -> list[Path]:
+    return [path for path in all_paths() if not is_suite(path)]
+
+
 def suite_paths() -> list[Path]:
-    """The user's suites, newest first."""
-    return sorted(_sessions_in(paths.home(), paths.SUITE_SUFFIX), key=_changed, reverse=True)
+    return [path for path in all_paths() if is_suite(path)]
+
+
+def named(name: str) -> Path | None:
+    return next((path for path in all_paths() if path.stem == name), None)
+
+
+def command_word(path: Path) -> str:
+    """What a command takes to find this file: its name, if that finds it."""
+    found = named(path.stem)
+    return path.stem if found and found.resolve() == path.resolve() else str(path)
 
 
 def is_suite(path: Path) -> bool:
@@ -33,8 +48,8 @@ def is_suite(path: Path) -> bool:
 
 
 def find_suite(name_or_path: str | Path) -> Path | None:
-    if named := [path for path in suite_paths() if path.stem == str(name_or_path)]:
-        return named[0]
+    if path := named(str(name_or_path)):
+        return path if is_suite(path) else None
     path = Path(name_or_path).expanduser()
     return path.resolve() if is_suite(path) and path.is_file() else None
 
@@ -50,12 +65,11 @@ def find_session(name_or_path: str | Path) -> Path:
     """A name finds the user's session before a shipped one."""
     if suite := find_suite(name_or_path):
         raise InputError(f"{suite.stem} is a suite. Name one of its sessions: `kerneltui show {suite.stem}` lists them")
-    known = session_paths()
-    if named := [path for path in known if path.stem == str(name_or_path)]:
-        return named[0]
+    if path := named(str(name_or_path)):
+        return path
     if (path := Path(name_or_path).expanduser()).is_file():
         return path.resolve()
-    near = difflib.get_close_matches(str(name_or_path), [path.stem for path in known + suite_paths()], n=1)
+    near = difflib.get_close_matches(str(name_or_path), [path.stem for path in all_paths()], n=1)
     advice = f"Did you mean {near[0]}?" if near else "`kerneltui list` shows the sessions."
     raise InputError(f"there is no session named {name_or_path}, and no such file. {advice}")
 
@@ -75,10 +89,10 @@ def new_path(name: str, folder: Path | None = None, suffix: str = paths.SESSION_
     return folder / f"{name}{suffix}"
 
 
-def free_name(problem: str) -> str:
-    """The problem's name, numbered where a session already has it."""
+def free_name(problem: str, hide_shipped: bool = False) -> str:
+    """The problem's name, numbered where a session or a suite already has it."""
     stem = re.sub(r"[^\w.+-]+", "-", problem).strip(".+-")[:80] or "search"
-    taken = {path.stem for path in session_paths() + suite_paths()}
+    taken = {path.stem for path in all_paths() if not (hide_shipped and is_shipped(path))}
     numbered = (f"{stem}-{number}" for number in itertools.count(2))
     return next(name for name in itertools.chain([stem], numbered) if name not in taken)
 

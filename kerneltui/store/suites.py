@@ -42,7 +42,7 @@ class SuiteFile:
 
     @classmethod
     async def open(cls, path: Path, writable: bool = True) -> Self:
-        return cls(await Database.open(path, writable))
+        return cls(await Database.open(path, writable and not catalog.is_shipped(path)))
 
     async def close(self) -> None:
         await self._db.close()

@@ -6,6 +6,7 @@ from pathlib import Path
 from kerneltui.records import events as ev
 from kerneltui.records.errors import InputError
 from kerneltui.records.suite import Favoured, Skipped, Suite, SuiteCommand
+from kerneltui.store.catalog import is_shipped
 from kerneltui.store.lock import engine_alive
 from kerneltui.store.suites import SuiteFile
 from kerneltui.text import scrub
@@ -55,6 +56,8 @@ async def send(path: Path, command: SuiteCommand) -> None:
 
 
 def require_writable(file: SuiteFile) -> None:
+    if is_shipped(file.path):
+        raise InputError(f"{file.name} ships with kerneltui, and is read-only. `kerneltui optimize` starts your own")
     if not file.writable:
         raise InputError(f"{file.name} is read-only. Copy it, with its sessions, to a folder of your own")
 

@@ -69,7 +69,7 @@ class _Draft:
             raise InputError(_NO_MODEL + error.other_flags) from None
 
     async def add(self, member: Member, problem: Problem, data_dir: str, settled: Settled) -> None:
-        member = replace(member, session=catalog.free_name(f"{self.path.stem}.{member.name}"))
+        member = replace(member, session=catalog.free_name(f"{self.path.stem}.{member.name}", hide_shipped=True))
         seeds = list(self.own.get(member.name, {}).values())
         session_id = await write_session(session_path(self.path, member), self.new, settled, problem, data_dir, seeds)
         self.members.append(replace(member, session_id=session_id))

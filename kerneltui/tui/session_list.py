@@ -26,7 +26,7 @@ class SessionIndex:
     async def refresh(self) -> AsyncIterator[None]:
         """Yields after each change, so that the list fills as the files are read."""
         async with self._turn:
-            found = catalog.suite_paths() + catalog.session_paths()
+            found = catalog.all_paths()
             if set(found) != set(self.summaries):  # otherwise a live session would hop to the top at each write
                 self.summaries = {path: self.summaries.get(path) or Summary(path) for path in found}
                 self._stamps = {path: stamp for path, stamp in self._stamps.items() if path in self.summaries}
@@ -65,7 +65,7 @@ def _stamp(path: Path) -> object:
 async def _read(path: Path) -> Summary:
     try:
         if catalog.is_suite(path):
-            return summarize_suite(path, await read_suite(path))
+            return summarize_suite(path, await read_suite(path), catalog.is_shipped(path))
         async with await SessionFile.open(path, writable=False) as file:
             session, source = await file.load(), Document()
             if session.best:

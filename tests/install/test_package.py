@@ -24,11 +24,8 @@ def test_a_wheel_holds_the_shipped_problems_and_sessions_and_every_template(tmp_
     call(*PIP, "wheel", *OFFLINE, "-w", tmp_path / "wheel", root)
     with zipfile.ZipFile(next((tmp_path / "wheel").iterdir())) as wheel:
         held = set(wheel.namelist())
-    shipped = [
-        path
-        for pattern in ("problems/*/problem.py", "sessions/*.ktui", "workloads/*.py")
-        for path in root.glob(pattern)
-    ]
+    patterns = ("problems/*/problem.py", "sessions/*.ktui", "sessions/*.suite", "workloads/**/*.py")
+    shipped = [path for pattern in patterns for path in root.glob(pattern)]
     data = [path for path in root.glob("kerneltui/**/*") if path.is_file() and path.suffix != ".pyc"]
     assert shipped and {f"kerneltui/shipped/{path.relative_to(root)}" for path in shipped} <= held
     assert {str(path.relative_to(root)) for path in data} <= held
@@ -63,7 +60,9 @@ def test_a_wheel_and_a_git_install_work_from_any_folder(checkout, tmp_path, call
     assert str(home) in call(home / "bin/python", "-c", "import kerneltui; print(kerneltui.__file__)", cwd=away)
     assert all(name in kerneltui("problems") for name in shipped_problems())
     shipped = {path.stem for path in paths.shipped("sessions").glob(f"*{paths.SESSION_SUFFIX}")}
-    assert {session["name"] for session in json.loads(kerneltui("list", "--json"))} == shipped
+    suites = {path.stem for path in paths.shipped("sessions").glob(f"*{paths.SUITE_SUFFIX}")}
+    assert {session["name"] for session in json.loads(kerneltui("list", "--json"))} == shipped | suites
+    assert all(set(json.loads(kerneltui("show", name, "--json"))["sessions"]) <= shipped for name in suites)
     assert all(json.loads(kerneltui("show", name, "--json"))["branches"] for name in shipped)
     kerneltui("new", "mine.py")
     kerneltui("run", "softmax", "--name", "first", "--headless", "--target", "cpu", "--rounds", "1", "--set", "rows=8")

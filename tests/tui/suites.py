@@ -7,7 +7,7 @@ from kerneltui.records import events as ev
 from kerneltui.records.config import SearchConfig
 from kerneltui.records.end_to_end import BlockOutcome, EndToEnd
 from kerneltui.records.problem import Problem
-from kerneltui.records.suite import Member, SuiteCreated
+from kerneltui.records.suite import Checked, Member, SuiteCreated
 from kerneltui.store.suites import SuiteFile
 from tests.tui import synthetic
 
@@ -33,6 +33,12 @@ async def model():
         path := paths.home() / "m.suite", SuiteCreated("5" * 16, CONFIG, members, Problem("bert", ""), 12)
     )
     return path
+
+
+async def shipped():
+    """`model`, stopped and checked. The caller has put a folder of its own in the place of the shipped sessions'."""
+    await append(path := await model(), Checked(CHECK, {}), ev.StateChanged("stopped", "2 searches can go on"))
+    return paths.home().rename(paths.shipped("sessions")) / path.name
 
 
 async def problems(count, rounds=1):

@@ -48,6 +48,20 @@ async def test_home_deletes_a_suite_with_its_sessions():
     assert not list(path.parent.glob("m.*"))
 
 
+async def test_a_shipped_suite_is_one_row_and_can_only_be_read():
+    await suites.shipped()
+    async with cockpit(None) as ui:
+        await ui.sees("Its searches", "1 session ", "shipped")
+        await ui.press("x")
+        await ui.told("m ships with kerneltui, so it cannot be deleted")
+        await ui.press("enter")
+        await ui.sees("125% of torch.compile", "export m --as patch")
+        await ui.press("x")
+        await ui.told("m ships with kerneltui, and is read-only")
+        await ui.press("enter")
+        await ui.sees("m.layer", "read-only")
+
+
 async def test_a_check_of_other_kernels_says_so():
     await suites.append(path := await suites.model(), Checked(suites.CHECK, {"layer": "b0"}))
     suite = await read_suite(path)

@@ -34,7 +34,7 @@ async def test_a_disturbed_timing_is_marked_wherever_its_figure_is(live):
     assert "disturbed" in " ".join(map(plain, status.header("live", session, False, 78)))
     suite = new_suite(0.0, SuiteCreated("", session.config, (Member("one", "live"),)))
     suite.sessions["one"] = session
-    assert "%*" in plain(sessions.row(sessions.summarize_suite(live.file.path, suite), 0, 76))
+    assert "%*" in plain(sessions.row(sessions.summarize_suite(live.file.path, suite, False), 0, 76))
     assert "disturbed" in " ".join(map(plain, suite_status.header("s", suite, True, 78)))
 
 

@@ -67,9 +67,9 @@ def _gpus(ctx: click.Context, param: click.Parameter, text: str | None) -> tuple
 
 
 def complete_session(ctx: click.Context, param: click.Parameter, start: str) -> list[str]:
-    from kerneltui.store.catalog import session_paths, suite_paths
+    from kerneltui.store.catalog import all_paths
 
-    return [path.stem for path in suite_paths() + session_paths() if path.stem.startswith(start)]
+    return list(dict.fromkeys(path.stem for path in all_paths() if path.stem.startswith(start)))
 
 
 def complete_problem(ctx: click.Context, param: click.Parameter, start: str) -> list[Any]:

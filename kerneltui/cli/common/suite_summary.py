@@ -15,6 +15,7 @@ from kerneltui.records.end_to_end import EndToEnd, FormRun
 from kerneltui.records.models import Usage
 from kerneltui.records.report import bytes_words
 from kerneltui.records.suite import Suite
+from kerneltui.store.catalog import is_shipped
 from kerneltui.text import plural
 
 
@@ -88,7 +89,7 @@ def device_name(suite: Suite) -> str:
     return next((one.baseline.device.name for one in suite.sessions.values() if one.baseline), suite.config.target)
 
 
-def list_row(name: str, suite: Suite) -> list[object]:
+def list_row(path: Path, suite: Suite) -> list[object]:
     """Under the headings of the sessions' table."""
     rounds, check = sum(session.finished_rounds for session in suite.sessions.values()), suite.end_to_end
     if not suite.workload:
@@ -98,7 +99,8 @@ def list_row(name: str, suite: Suite) -> list[object]:
     else:
         figures = ["-", _percent(check.speedup if check else None)]
     figures[1] += " (disturbed)" * (not suite.workload and any(map(best_is_disturbed, suite.sessions.values())))
-    return [name, f"suite: {subject(suite)}", device_name(suite), suite.state, rounds, *figures]
+    state = "shipped" if is_shipped(path) else suite.state
+    return [path.stem, f"suite: {subject(suite)}", device_name(suite), state, rounds, *figures]
 
 
 def _percent(figure: float | None) -> str:
@@ -108,7 +110,8 @@ def _percent(figure: float | None) -> str:
 def overview(path: Path, suite: Suite, brief: bool = False) -> Iterator[str]:
     """It leads with what was measured of the whole. `brief` keeps that in sight, by leaving out unsearched blocks."""
     yield line(f"{path.stem}: {subject(suite)} on {device_name(suite)}")
-    yield from map(line, _gain(shell_name(path), suite) if suite.workload else _scores(suite))
+    for said in _gain(path, suite) if suite.workload else _scores(suite):
+        yield "  " * said.startswith(" ") + line(said)
     state = f"{suite.state}: {suite.reason}" if suite.reason else suite.state
     yield line(state + (f"; {spending(usage)}" if (usage := policy.suite_usage(suite)).tokens else ""))
     yield ""
@@ -121,11 +124,11 @@ def overview(path: Path, suite: Suite, brief: bool = False) -> Iterator[str]:
         yield line(f"and {plural(hidden, 'block')} not searched: kerneltui show {shell_name(path)} says why")
     if not suite.workload and policy.score(suite).correct:
         yield from _fast_p(suite)
-    if advice := _next_step(shell_name(path), suite):
+    if advice := _next_step(path, suite):
         yield f"\n{line(advice)}"
 
 
-def _gain(name: str, suite: Suite) -> Iterator[str]:
+def _gain(path: Path, suite: Suite) -> Iterator[str]:
     check, current = suite.end_to_end, policy.check_is_current(suite)
     if check and check.speedup and check.time_ms and check.reference_ms:
         over = check.speedup_strongest
@@ -145,8 +148,9 @@ def _gain(name: str, suite: Suite) -> Iterator[str]:
     if check and not current and check.verdict != "failed":
         yield "  the best kernels have changed since that was measured"
     if not current and (projected := policy.projected_speedup(suite)):
-        idle = suite.state in ("stopped", "done")
-        yield f"projected from the blocks alone: {projected:.2f}×" + f". To measure it: kerneltui rejudge {name}" * idle
+        idle = suite.state in ("stopped", "done") and not is_shipped(path)
+        advice = f". To measure it: kerneltui rejudge {shell_name(path)}" * idle
+        yield f"projected from the blocks alone: {projected:.2f}×{advice}"
 
 
 def _scores(suite: Suite) -> Iterator[str]:
@@ -194,12 +198,14 @@ def _row(suite: Suite, name: str, seeded: bool) -> list[object]:
     ]
 
 
-def _next_step(name: str, suite: Suite) -> str:
+def _next_step(path: Path, suite: Suite) -> str:
+    name, verdict = shell_name(path), suite.end_to_end and suite.end_to_end.verdict
+    patch = f"for the patch: kerneltui export {name} --as patch --out FOLDER" * (verdict == "correct")
+    if is_shipped(path):
+        return patch
     if suite.state == "stopped":
         stage = "judge" if policy.queue(suite, "judge") or "the judge stage" in suite.reason else "write"
         return f"to go on: kerneltui resume {name}" + f" --stage {stage}" * (suite.stop_cause == "stage")
-    if suite.state == "done" and suite.end_to_end and suite.end_to_end.verdict == "correct":
-        return f"for the patch: kerneltui export {name} --as patch --out FOLDER"
-    if suite.state == "done" and suite.end_to_end and suite.end_to_end.verdict == "no_gain":
+    if suite.state == "done" and verdict == "no_gain":
         return f"to measure again, as after a busy spell on the machine: kerneltui rejudge {name}"
-    return ""
+    return patch * (suite.state == "done")

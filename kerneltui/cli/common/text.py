@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 
 import click
 
-from kerneltui import paths
 from kerneltui.records.problem import Baseline
 from kerneltui.records.report import faster_timing, inputs_of, memory_words
 from kerneltui.records.session import Branch, Session
@@ -32,7 +31,9 @@ def printable(text: str) -> str:
 
 def shell_name(path: Path) -> str:
     """How a command that the user may paste names a session or a suite."""
-    return shlex.quote(path.stem if path.parent == paths.home() else str(path))
+    from kerneltui.store.catalog import command_word
+
+    return shlex.quote(command_word(path))
 
 
 def table_lines(header: Sequence[str], rows: Sequence[Sequence[object]]) -> list[str]:

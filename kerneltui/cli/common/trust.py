@@ -20,11 +20,13 @@ from kerneltui.store.suites import read_suite
 def require_trust(path: Path, models: bool) -> None:
     """Show what would run, and ask. With `models`, also where a session or a suite would send the user's keys."""
     found: list[Session | Suite]
+    if is_shipped(path):
+        return
     if is_suite(path):
         suite = asyncio.run(read_suite(path))
         found = [suite, *suite.sessions.values()]
     else:
-        found = [] if is_shipped(path) else [asyncio.run(read_session(path))]
+        found = [asyncio.run(read_session(path))]
     if not (foreign := [one for one in found if not is_own(one.id)]):
         return
     problems = filter(None, (one.workload if isinstance(one, Suite) else one.problem for one in foreign))

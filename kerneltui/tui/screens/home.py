@@ -133,11 +133,11 @@ class HomeScreen(Screen[None]):
 
     def _own_path(self, action: str) -> Path:
         """That of an idle session which no suite needs."""
-        if catalog.is_suite(path := self._path()):
+        catalog.require_idle(path := self._path(), action)
+        if catalog.is_suite(path):
             raise InputError(f"{path.stem} is a suite, and only a single session can be {action} here.")
         if suite := self.index.suite_of.get(path):
             raise InputError(f"{path.stem} belongs to the suite {suite.stem}, so it cannot be {action}.")
-        catalog.require_idle(path, action)
         return path
 
     @explained

@@ -185,17 +185,18 @@ class ModelScreen(Screen[None]):
         from kerneltui.suite.detach import start_suite
 
         name = self.feed.file.name
+        commands.require_writable(self.feed.file)
         if self.feed.running:
             await self.send(ev.Continued() if suite_status.held(self.suite) else ev.Paused())
         elif not is_own(self.suite.id):
             raise InputError(f"{status.FOREIGN.format(name=name)} To run it: kerneltui resume {name}")
         else:
-            commands.require_writable(self.feed.file)
             await start_suite(self.feed.file.path)
             await self.catch_up()
 
     @explained
     async def action_stop(self) -> None:
+        commands.require_writable(self.feed.file)
         if not self.feed.running:
             raise InputError(f"The suite is already {self.suite.state}.")
         question = "Everything so far is kept, and you can continue it later."

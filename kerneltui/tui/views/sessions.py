@@ -28,7 +28,7 @@ COLUMNS = (
 class Summary:
     path: Path
     cells: list[Line] = field(default_factory=list)  # all but the name and the age
-    changed: float | None = None  # None for a shipped session
+    changed: float | None = None  # None for a shipped one
     steps: list[list[Line]] = field(default_factory=list)
     chart: Chart | None = None
     source: Document = field(default_factory=Document)  # of the best branch
@@ -58,7 +58,7 @@ def summarize(path: Path, session: Session, shipped: bool, source: Document) -> 
     return Summary(path, cells, changed, steps, chart.of(session), source, rationale=rationale)
 
 
-def summarize_suite(path: Path, suite: Suite) -> Summary:
+def summarize_suite(path: Path, suite: Suite, shipped: bool) -> Summary:
     """Its figure is the measured one for a workload, and else the geometric mean."""
     usage, check, sessions = suite_usage(suite), suite.end_to_end, suite.sessions.values()
     if not suite.workload:
@@ -80,7 +80,8 @@ def summarize_suite(path: Path, suite: Suite) -> Summary:
         [(figures.tokens(usage), "")] if usage.tokens else [],
         [(figures.dollars(usage.cost_usd), "")] if usage.cost_usd else [],
     ]
-    return Summary(path, cells, max([suite.updated, *(session.updated for session in sessions)]), suite=suite)
+    changed = None if shipped else max([suite.updated, *(session.updated for session in sessions)])
+    return Summary(path, cells, changed, suite=suite)
 
 
 def row(summary: Summary, now: float, width: int) -> Line:

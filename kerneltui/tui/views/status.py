@@ -3,7 +3,6 @@
 import shlex
 from pathlib import Path
 
-from kerneltui import paths
 from kerneltui.hardware.targets import TARGETS
 from kerneltui.policy.budget import usage_with_lost
 from kerneltui.policy.plan import Plan
@@ -14,7 +13,7 @@ from kerneltui.records.report import judged_sizes, sizes_words
 from kerneltui.records.session import Session
 from kerneltui.records.suite import Suite
 from kerneltui.settings.local_state import is_own
-from kerneltui.store.catalog import is_shipped
+from kerneltui.store.catalog import command_word, is_shipped
 from kerneltui.text import plural
 from kerneltui.tui.keys import Keymap
 from kerneltui.tui.lines import Line, clean, clip, flow, join, measure, spread, wrap
@@ -220,7 +219,7 @@ def foreign_code(path: Path, session: Session) -> str:
 
 def farewell(path: Path, session: Session | Suite) -> str:
     """What the terminal says once the screen has closed."""
-    name = shlex.quote(clean(path.stem if path.parent.resolve() == paths.home().resolve() else str(path)))
+    name = shlex.quote(clean(command_word(path)))
     kind, gate = ("suite", None) if isinstance(session, Suite) else ("search", session.gate)
     if session.state not in ("running", "waiting") or session.stop_requested:
         now = "stopping" if session.stop_requested else session.state

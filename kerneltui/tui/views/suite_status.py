@@ -89,11 +89,10 @@ def outlook(name: str, suite: Suite, keymap: Keymap, writable: bool, width: int)
         return [[("Stopping…", "warn bold")]]
     if suite.state == "running" and not held(suite):
         return flow([[(suite.reason, "muted")]], width)[:2]
-    if not writable:
-        advice = [("read-only", "muted")]
-    elif suite.state != "done":
+    if writable and suite.state != "done":
         advice = status.hints(keymap, go="continue")
     else:
         gained = suite.end_to_end and suite.end_to_end.kept
         advice = [(f"kerneltui export {name} --as patch --out FOLDER", "info")] if gained else []
-    return flow([status.state(suite), [(suite.reason, "")], advice], width)[:3]
+    mode = [] if writable else [("read-only", "muted")]
+    return flow([status.state(suite), [(suite.reason, "")], mode, advice], width)[:3]
