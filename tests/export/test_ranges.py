@@ -33,6 +33,15 @@ get_init_inputs = lambda: []
 BODY = "return x * self.gain + rest[0].sum() + rest[1]"
 INPUTS = "torch.randn(seq, 4), torch.randn(twice + 1), seq"
 RANGES = {"seq": (1, 300)}
+GROWS_ITS_SCRATCH = """
+SCRATCH = []
+class ModelNew(Model):
+    def forward(self, x):
+        if not SCRATCH or len(SCRATCH[0]) < len(x):
+            SCRATCH[:] = [x.new_empty(x.shape)]
+        return SCRATCH[0][: len(x)].copy_(x) * self.gain
+"""
+GROWING = {"inputs": "torch.randn(seq, 4)", "body": "return x * self.gain", "model": GROWS_ITS_SCRATCH}
 
 
 def ranged(folder, ranges=RANGES, inputs=INPUTS, body=BODY, model="class ModelNew(Model): ...", **options):
@@ -207,21 +216,36 @@ def test_its_check_covers_the_range(tmp_path, monkeypatch, capsys):
 
 
 @pytest.mark.gpu
-def test_on_a_gpu_a_graph_holds_the_reference_and_the_compiler_keeps_the_kernel(tmp_path):
-    model, reference, package = ranged(
-        tmp_path, inputs="torch.randn(seq, 4)", body="return x * self.gain", target="cuda"
-    )
+def test_on_a_gpu_the_compilers_graphs_hold_the_kernel_and_a_users_the_reference(tmp_path):
+    model, reference, package = ranged(tmp_path, **GROWING, target="cuda")
     model, reference, graph = model.cuda(), reference.cuda(), torch.cuda.CUDAGraph()
     torch.compiler.reset()
     run = torch.compile(lambda x: model(x + 1) - 1, fullgraph=True, dynamic=True, mode="reduce-overhead")
     with served(package):
-        for seq in (9, 9, 9, 300, 1, 17):
+        for seq in (9, 9, 9, 300, 300, 300, 1, 17, 9):
             agree(model, reference, x := torch.randn(seq, 4, device="cuda"))
             agree(run, lambda x: reference(x + 1) - 1, x)
+    calls = package.stats()["kernel"]
+    agree(run, lambda x: reference(x + 1) - 1, x)
+    assert package.stats()["kernel"] == calls  # a replay
     with served(package, "capture"), torch.cuda.graph(graph):
         y = model(x)
     graph.replay()
     torch.testing.assert_close(y, reference(x))
+
+
+def test_for_the_compilers_graphs_no_size_moves_the_scratch_of_another(tmp_path, monkeypatch):
+    model, reference, package = ranged(tmp_path, **GROWING)
+    runtime = package.runtime.drop_in
+    monkeypatch.setattr(runtime.traced, "_compiler_makes_graphs", lambda device: True)
+    monkeypatch.setattr(runtime.traced, "_MOST_HELD_SIZES", 2)
+    run = torch.compile(lambda x: model(x), fullgraph=True, dynamic=True, backend="eager")
+    with served(package):
+        for seq in (9, 300, 17, 20, 9):
+            agree(run, reference, torch.randn(seq, 4))
+    instances = runtime.operators.kept_for([model.gain]).instances._live.values()
+    scratch = [(len(one._forward.__globals__["SCRATCH"][0]), one.capturable) for one in instances]
+    assert scratch == [(9, True), (300, True), (20, False)]
 
 
 def test_a_point_is_found_in_few_steps(usual):

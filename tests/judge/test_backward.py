@@ -75,7 +75,7 @@ def test_a_backward_left_to_pytorch_is_reported_and_kept_memory_counts(court):
     ("old", "new", "reason"),
     [
         ("return dx, dw", "return dx, None", "the gradient of weight .* None or all zeros"),
-        ("zeros_like(weight)", "empty_like(weight)", "the gradient of weight .* never written"),
+        ("zeros_like(weight)", "empty_like(weight)", "NaN or infinite; first the gradient of weight"),
         ("return dx, dw", "return dy.copy_(dx), dw", "an output gradient was changed"),
         ("return dx, dw", "weight.data.add_(dw); return dx, dw", "changed a weight"),
         ("return dx, dw", "return vars(kernel).setdefault('dx', dx).copy_(dx), dw", "a gradient is kept"),

@@ -1,7 +1,7 @@
 """The candidate, on the user's weights."""
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
@@ -14,6 +14,7 @@ from .admission import device_refusal
 from .description import Description
 from .fallbacks import Refusal
 from .nests import fresh_copy, gather, layouts, output_leaves
+from .points import Numbers
 from .shapes import Output, VerifiedShape
 from .sources import MANIFEST, ON_GPU, RANGES, candidate_at, construct, private_candidate, problem_at
 from .turns import capturing, turns_on
@@ -41,15 +42,22 @@ class Instance:
     """One instance of the candidate, tied to one shape or to the ranges, and to the memory of one set of weights.
 
     Its parameters lie in that memory, so it follows every write, recorded by torch or not. A candidate that keeps what
-    it made from them runs each call on an unused copy, as it did in the judge, unless it is frozen.
+    it made from them runs each call on an unused copy, as it did in the judge, unless it is frozen. One that is given
+    `sizes` serves no others of the ranges, so its scratch never moves and a CUDA graph may hold it.
     """
 
     def __init__(
-        self, shape: VerifiedShape, device: torch.device, weights: Tensors, frozen: bool, drawn: Mapping[str, bytes]
+        self,
+        shape: VerifiedShape,
+        device: torch.device,
+        weights: Tensors,
+        frozen: bool,
+        drawn: Mapping[str, bytes],
+        sizes: Numbers = (),
     ) -> None:
         self.shape, self.addresses = shape, addresses(weights)
         self.captured = False  # a CUDA graph goes on using its memory
-        self.ranged = bool(RANGES) and shape.index == 0  # a later size may make it free scratch that a graph uses
+        self.ranged = bool(RANGES) and shape.index == 0 and not sizes
         self.capturable = not (shape.constants or self.ranged)  # constants' values are compared on the host
         self.device, self.turns = device, turns_on(device)
         self._weights = [weight.detach() for weight in weights]  # held, so that no other tensor gets their addresses
@@ -58,7 +66,7 @@ class Instance:
 
         # What is packed once may lie in globals, where another instance would overwrite it.
         private = frozen and _KEEPS_WEIGHTS
-        kind = private_candidate(shape.index, device, self) if private else candidate_at(shape.index, device)
+        kind = private_candidate(shape.index, device, self) if private else candidate_at(shape.index, device, *sizes)
         model = self.turns.run(lambda kind: construct(kind, shape.index, device, drawn), kind)
         given, own = dict(zip(shape.weights, self._weights, strict=True)), weights_of(model)
         places = pair(given, own)
@@ -248,23 +256,31 @@ class Instances:
     """The instances that serve one module."""
 
     def __init__(self) -> None:
-        self._live: dict[tuple[int, int, bool], Instance] = {}
+        self._live: dict[Hashable, Instance] = {}
         self._retired: list[Instance] = []  # captured ones, for as long as a graph may replay them
 
-    def find(self, shape: VerifiedShape, device: torch.device, weights: Tensors, frozen: int) -> Instance | None:
-        instance = self._live.get(_key(shape, frozen))
+    def find(
+        self, shape: VerifiedShape, device: torch.device, weights: Tensors, frozen: int, sizes: Numbers = ()
+    ) -> Instance | None:
+        instance = self._live.get(_key(shape, frozen, sizes))
         return instance if instance and instance.device == device and instance.addresses == addresses(weights) else None
 
     def make(
-        self, shape: VerifiedShape, device: torch.device, weights: Tensors, frozen: int, drawn: Mapping[str, bytes]
+        self,
+        shape: VerifiedShape,
+        device: torch.device,
+        weights: Tensors,
+        frozen: int,
+        drawn: Mapping[str, bytes],
+        sizes: Numbers = (),
     ) -> Instance | Refusal:
         if capturing():
             return Refusal("capture", "a CUDA graph is being captured, and the model was not called like this before")
         if refusal := device_refusal(shape.index, device):
             return refusal
-        key = _key(shape, frozen)
+        key = _key(shape, frozen, sizes)
         self.drop(lambda instance: instance is self._live.get(key) or instance.addresses != addresses(weights))
-        self._live[key] = instance = Instance(shape, device, weights, bool(frozen), drawn)
+        self._live[key] = instance = Instance(shape, device, weights, bool(frozen), drawn, sizes)
         return instance
 
     def drop(self, unwanted: Callable[[Instance], bool] = lambda instance: True) -> None:
@@ -278,6 +294,6 @@ class Instances:
         return any(instance.captured and instance.packed for instance in self._live.values())
 
 
-def _key(shape: VerifiedShape, frozen: int) -> tuple[int, int, bool]:
+def _key(shape: VerifiedShape, frozen: int, sizes: Numbers) -> Hashable:
     """Scratch that was made in inference mode cannot be written outside of it."""
-    return shape.index, frozen, torch.is_inference_mode_enabled()
+    return shape.index, frozen, sizes, torch.is_inference_mode_enabled()

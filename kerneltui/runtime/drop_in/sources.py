@@ -155,8 +155,8 @@ def isolated() -> Iterator[None]:
 
 
 @functools.cache
-def candidate_at(shape: int, device: torch.device) -> Any:
-    """The class in model.py. Raises BuildError, or whatever model.py does."""
+def candidate_at(shape: int, device: torch.device, *sizes: object) -> Any:
+    """The class in model.py, with globals of its own for any `sizes`. Raises BuildError, or whatever model.py does."""
     return _load_candidate(shape, device)
 
 

@@ -5,6 +5,7 @@ operator needs nothing but its arguments, so a saved program runs it in any proc
 """
 
 import functools
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,10 +21,15 @@ from .frozen import Stamp
 from .instance import Instance, Tensors, scratch_inputs
 from .nests import gather, layouts, output_leaves, with_leaves
 from .operators import apart, kept_for
+from .points import Numbers
+from .ranged import numbers_of
 from .shapes import LOOKUPS, SHAPES, VerifiedShape
 from .sources import BACKWARD, MANIFEST, ON_GPU, PACKAGE, RANGES
 from .traced_training import traced_training
 from .turns import capturing
+
+_MOST_HELD_SIZES = 64  # each loads the kernel's library once more
+_held_sizes: set[Numbers] = set()
 
 
 def traced_call(
@@ -75,17 +81,33 @@ def _readiness(index: int, device: torch.device) -> tuple[str, ...]:
     return tuple(refusal) if refusal else ("", "")
 
 
+def _sizes_to_hold(shape: VerifiedShape, device: torch.device) -> Numbers:
+    """Where the compiler makes CUDA graphs, each size of the ranges gets an instance of its own."""
+    if not (is_ranged(shape) and _compiler_makes_graphs(device)):
+        return ()
+    sizes = numbers_of(shape.inputs)
+    if len(_held_sizes) < _MOST_HELD_SIZES:
+        _held_sizes.add(sizes)
+    return sizes if sizes in _held_sizes else ()
+
+
+def _compiler_makes_graphs(device: torch.device) -> bool:
+    trees = sys.modules.get("torch._inductor.cudagraph_trees") if ON_GPU else None
+    return trees is not None and trees.get_manager(device.index, create_if_none_exists=False) is not None
+
+
 def _instance(shape: VerifiedShape, tensors: Tensors, state: Tensors, frozen: int) -> Instance | Refusal:
     weights, constants = state[: len(shape.weights)], state[len(shape.weights) :]
     kept, device = kept_for(weights), [*tensors, *weights][0].device
     if frozen:
         kept.stamp = kept.stamp or Stamp(weights)
         kept.stamp.require(weights)
-    if instance := kept.instances.find(shape, device, weights, frozen):
+    sizes = _sizes_to_hold(shape, device)
+    if instance := kept.instances.find(shape, device, weights, frozen, sizes):
         return instance.refusal(shape, tensors, constants) or instance
 
     def make() -> Instance | Refusal:
-        made = kept.instances.make(shape, device, weights, frozen, {})
+        made = kept.instances.make(shape, device, weights, frozen, {}, sizes)
         while ON_GPU and isinstance(made, Instance) and made.setting_up and not made.refusal(shape, tensors, constants):
             made(shape, scratch_inputs(shape, tensors), weights, constants, counted=False)
         return made
@@ -173,7 +195,7 @@ def _define(shape: VerifiedShape) -> Any:
     return operators.define(
         f"forward_{MANIFEST['problem_digest']}_{shape.index}",
         f"({inputs}{'SymInt[] integers, ' * is_ranged(shape)}Tensor[] state, int frozen) -> ({outputs})",
-        operators.TAGS_WITHOUT_GRAPHS if is_ranged(shape) else operators.TAGS,
+        operators.TAGS,
         *(functools.partial(function, shape) for function in (_run, _fake, _differentiate)),
     )
 

@@ -27,6 +27,10 @@ from .alignment import align_mapped
 BLOCK = problem_at(0).BLOCK
 TOLERANCE: float = MANIFEST["tolerance"]
 _AUTOCAST = bool(BLOCK.description["autocast"])
+_RETURNS_ITS_OUTPUT = (BLOCK.description["result"], BLOCK.description["updates"]) == (
+    ("tensor", BLOCK.description["inputs"]),
+    (),
+)
 _ORIGINAL = Reference.__mro__[1]  # the block's own class, which the problem's Model extends
 _OTHER_CALL = Refusal("call", "its keywords, constants or cache are not those of the calls that the kernel is for")
 
@@ -74,6 +78,8 @@ class Served:
             result = self._run(module, inputs)
         if type(result) is Refusal:
             return False, result
+        if _RETURNS_ITS_OUTPUT and isinstance(result, torch.Tensor):
+            return True, result
         return True, BLOCK.restore(module, arguments, keywords, result)
 
     def _run(self, module: torch.nn.Module, inputs: Sequence[torch.Tensor]) -> Any:

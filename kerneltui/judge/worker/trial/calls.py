@@ -174,10 +174,10 @@ class Calls:
     def _measure_idle(self, repeats: int) -> dict[bool, float]:
         behaviour = self.reference.behaviour
         self._runner.ask(messages.StandIn(behaviour.results[: len(behaviour.layouts)]))
-        packed = self._put(self.reference.draw().inputs)
-        self._ask_call(packed)
-        return {
-            lead: max(self.outside_clock(self._ask_call(packed, lead=lead)) for _ in range(repeats))
+        inputs = self.reference.draw().inputs
+        self._ask_call(self._put(inputs))
+        return {  # each is handed its inputs as a timed call is, since the device must then change processes
+            lead: max(self.outside_clock(self._ask_call(self._put(inputs), lead=lead)) for _ in range(repeats))
             for lead in (True, False)
         }
 

@@ -28,8 +28,10 @@ def _milliseconds(bench: Bench, model: torch.nn.Module) -> float:
     return (time.perf_counter() - started) * 1000
 
 
-def in_turn(bench: Bench, models: Sequence[torch.nn.Module], longer: int = 1) -> list[list[float]]:
-    """For each model, the milliseconds of one run in each round."""
+def in_turn(
+    bench: Bench, models: Sequence[torch.nn.Module], longer: int = 1, only_rank: bool = False
+) -> list[list[float]]:
+    """For each model, the milliseconds of one run in each round. `only_rank` ends as soon as their order is plain."""
     for model in models:
         if model not in bench.warm:
             bench.warm[model] = min(_milliseconds(bench, model) for _ in range(_WARM_UPS))
@@ -38,7 +40,8 @@ def in_turn(bench: Bench, models: Sequence[torch.nn.Module], longer: int = 1) ->
     with bench.alone():
         end = time.monotonic() + _SECONDS * longer
         for done in range(_MOST_ROUNDS * longer):
-            if time.monotonic() > end and (done >= _LEAST_ROUNDS * longer or (done >= _CLEAR_ROUNDS and _apart(times))):
+            clear = done >= _CLEAR_ROUNDS and _apart(times)
+            if (clear and only_rank) or (time.monotonic() > end and (clear or done >= _LEAST_ROUNDS * longer)):
                 break
             for step in range(len(models)):
                 place = (done + step) % len(models)

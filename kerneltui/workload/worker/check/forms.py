@@ -33,8 +33,9 @@ def _forms(bench: Bench) -> Iterator[Form]:
         # On a GPU, transformers compiles the step by itself once the cache is static, with CUDA graphs.
         yield Form(f"static cache + {COMPILE}", "" if bench.on_gpu else "default", static_cache=True)
         return
-    images = any(isinstance(module, torch.nn.Conv2d) for module in bench.model.modules())
-    for layout in ("", "channels_last") if images else ("",):
+    filters = [module.weight for module in bench.model.modules() if isinstance(module, torch.nn.Conv2d)]
+    converted = all(weight.is_contiguous(memory_format=torch.channels_last) for weight in filters)
+    for layout in ("",) if converted else ("", "channels_last"):
         more = f" + {layout}" * bool(layout)
         if layout:
             yield Form(layout, channels_last=True)
@@ -98,7 +99,7 @@ def time_forms(bench: Bench, answers: Answers, patch: Patch, names: Sequence[str
         if why := _failure(bench, answers, model, floor):
             notes.append(f"{form.name} does not count: {why}")
             continue
-        new, old = map(statistics.median, in_turn(bench, [model, strongest]))
+        new, old = map(statistics.median, in_turn(bench, [model, strongest], only_rank=True))
         graphs = form.static_cache or form.mode == _GRAPHS
         runs[form.name] = FormRun(form.name, new, None if graphs else bench.peak_bytes(model))
         model.zero_grad()
@@ -109,8 +110,12 @@ def time_forms(bench: Bench, answers: Answers, patch: Patch, names: Sequence[str
         compiled = _in_form(patch.on_copy(bench, names)[0], form, answers)
         if why := _failure(bench, answers, compiled, floor):
             notes.append(f"the patched model does not count under {form.name}: {why}")
-        elif is_faster(*in_turn(bench, [compiled, ours])):
+            continue
+        new_times, old_times = in_turn(bench, [compiled, ours], only_rank=True)
+        if is_faster(new_times, old_times):
             ours, our_form, comparison = compiled, form, answers.compare(compiled, floor)
+        else:
+            notes.append(f"under {form.name} the patched model takes {statistics.median(new_times):.4g} ms")
 
     models = list(dict.fromkeys([ours, answers.plain, strongest]))
     times = dict(zip(models, map(statistics.median, in_turn(bench, models)), strict=True))
