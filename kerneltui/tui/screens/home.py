@@ -87,15 +87,16 @@ class HomeScreen(Screen[None]):
     async def reload(self) -> None:
         async for _ in self.index.refresh():
             self.list.update()
-            self.on_resize()
             self.on_list_pane_moved()
 
     def on_resize(self) -> None:
-        """The list takes what it needs, up to half. The best kernel shows where there is room left."""
+        """The list takes what it needs, up to half. A session's best kernel shows where there is room left."""
         room, summaries = self.size.height - 2, self.index.summaries.values()
         listed = min(max(len(summaries) - len(self.index.suite_of), 3) + 3, room // 2 + 1)
         story = min(20, max(12, *(len(summary.steps) + 3 for summary in summaries), 0))
-        self.source.display = room - listed - story >= 8
+        of_suite = bool(self._summary and self._summary.suite)
+        self.set_class(of_suite, "-suite")
+        self.source.display = room - listed - story >= 8 and not of_suite
         self.list.styles.height = listed
         self.preview.styles.height = story if self.source.display else "1fr"
 
@@ -122,6 +123,7 @@ class HomeScreen(Screen[None]):
         return chart.describe(s.chart, width, height) if (s := self._summary) and s.chart else []
 
     def on_list_pane_moved(self) -> None:
+        self.on_resize()
         self.story.title = "Its searches" if self._summary and self._summary.suite else "The best line"
         for pane in (self.story, self.chart, self.source):
             pane.redraw()

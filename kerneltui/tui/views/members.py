@@ -23,7 +23,8 @@ def columns(suite: Suite, width: int) -> tuple[Column, ...]:
         Column("share of the run" if bar >= 16 else "of the run", bar) if suite.workload else Column("over eager", bar),
         Column("", 4, right=True) if suite.workload else Column("", 1),
         Column("state", 12), Column("rounds", 6, right=True, optional=2), Column("best", 7, right=True),
-        Column("of", 9), Column("of eager", 8, right=True, optional=3), Column("branches", 8, right=True, optional=6),
+        Column("of", 14 if width >= 130 else 9), Column("of eager", 8, right=True, optional=3),
+        Column("branches", 8, right=True, optional=6),
         Column("cost", 7, right=True, optional=4), Column("patch" if suite.workload else "", 8, optional=5),
     )  # fmt: skip
 

@@ -13,7 +13,7 @@ from kerneltui.tui.views.chart import Chart
 from kerneltui.tui.views.documents import Document
 from kerneltui.tui.views.table import Column
 
-MEMBERS = 17  # of a suite: as many as the tallest preview holds
+MEMBERS = 40  # of a suite, in its preview
 COLUMNS = (
     Column("name", 16, stretch=True), Column("state", 9), Column("problem", 15, optional=4),
     Column("device", 16, optional=2), Column("models", 18, optional=6), Column("rounds", 6, right=True),
@@ -108,10 +108,11 @@ def story(summary: Summary, width: int) -> list[Line]:
     if summary.problem:
         return paragraphs(summary.problem, width, "bad")
     if suite := summary.suite:
-        names = list(suite.members)[:MEMBERS]
+        names = [name for name, member in suite.members.items() if member.session or not suite.workload][:MEMBERS]
         fastest = max([1.0, *(best_speedup(suite, name) or 0.0 for name in names)])
         rows = [members.row(suite, name, fastest, width) for name in names]
-        return [table.header(members.columns(suite, width), width), *rows]
+        gains = suite_status.gains(suite, width)
+        return [*gains, [], table.header(members.columns(suite, width), width), *rows]
     if not summary.steps:
         return paragraphs("No branch is correct yet.", width, "muted")
     steps = [table.row(lineage.COLUMNS, step, width) for step in summary.steps]

@@ -182,7 +182,7 @@ def plan_summary(session: Session, plan: Plan) -> Line:
 
 
 def review(past: Session, live: Session, keymap: Keymap, width: int) -> list[Line]:
-    when = f"◀ Round {max(0, len(past.rounds) - 1)}, {figures.clock(past.updated - past.created)} into the search"
+    when = f"◀ Round {max(0, len(past.rounds) - 1)}, {figures.clock(past.running_seconds)} into the search"
     behind = f"{plural(len(live.branches) - len(past.branches), 'branch')} still to come"
     behind = behind if len(live.branches) > len(past.branches) else ""
     keys = hints(keymap, earlier="earlier", later="later", back="now")

@@ -32,13 +32,17 @@ def header(name: str, suite: Suite, loaded: bool, width: int) -> list[Line]:
     )
     place = join([place, status.strategy(suite.config)])
     spent = status.spent(suite.config, suite_usage(suite), suite.running_seconds) if loaded else []
-    gains = (_gains(suite) if suite.workload else _scores(suite)) if loaded else [[("reading its sessions…", "muted")]]
-    if measure(both := join(gains, "   ")) <= width:
-        gains = [both]
-    return [spread(place, join([spent, status.state(suite)]), width), *(clip(line, width) for line in gains)]
+    below = gains(suite, width) if loaded else [clip([("reading its sessions…", "muted")], width)]
+    return [spread(place, join([spent, status.state(suite)]), width), *below]
 
 
-def _gains(suite: Suite) -> list[Line]:
+def gains(suite: Suite, width: int) -> list[Line]:
+    """On one line where they fit."""
+    lines = _run_gains(suite) if suite.workload else _scores(suite)
+    return [both] if measure(both := join(lines, "   ")) <= width else [clip(line, width) for line in lines]
+
+
+def _run_gains(suite: Suite) -> list[Line]:
     projected, check = projected_speedup(suite), suite.end_to_end
     hope = [(figures.percent(projected), "bold"), (" of eager", "")] if projected else [("no kernel yet", "muted")]
     if not check:
