@@ -19,10 +19,10 @@ from pathlib import Path
 
 from PIL import Image
 
-from kerneltui import paths
 from kerneltui.records import events as ev
 from kerneltui.records.session import Session
 from kerneltui.settings.file import Settings
+from kerneltui.store import catalog
 from kerneltui.store.file import SessionFile
 from kerneltui.tui.app import KernelApp
 from kerneltui.tui.views.nodes import gain_over
@@ -34,7 +34,7 @@ PIXELS_A_CELL = 10
 @dataclass
 class Shot:
     name: str
-    sessions: tuple[str, ...]  # the first of these that is recorded, or else any; none for the home screen
+    sessions: tuple[str, ...]  # the first of these that is recorded; none for the home screen
     size: tuple[int, int] = (140, 40)
     keys: tuple[str, ...] = ()
     midway: bool = False
@@ -44,30 +44,35 @@ class Shot:
 
 def improvement(session):
     """The branch that gained most over its parent by changing its code."""
-    changed = [b for b in session.branches.values() if b.kind != "tune" and gain_over(session, b, b.parent)]
+    current = (b for b in session.branches.values() if b.kind != "tune" and not (b.pruned or b.outdated))
+    changed = [b for b in current if gain_over(session, b, b.parent)]
     return max(changed, key=lambda b: gain_over(session, b, b.parent)).id if changed else session.best
 
 
 def steps(session):
-    return len(session.lineage(session.best)) if session.best else 0
+    """The ideas with a correct branch on the way to the best."""
+    return len({branch.idea for branch in session.lineage(session.best) if branch.speedup}) if session.best else 0
 
 
 SEARCHES = ("conv2d", "attention", "layernorm", "mlp_norm", "conv_relu_pool", "matmul_fp32", "matmul_fp16", "softmax")
 SHOTS = [
+    Shot("model", ("convnext",), (150, 36)),
     Shot("search", ("attention", "conv2d", "softmax"), (160, 45)),
     Shot("bank", ("softmax-bank",)),
-    Shot("mid-search", ("conv_relu_pool", "conv2d", "softmax"), midway=True),
+    Shot("mid-search", ("attention", "softmax"), midway=True),
+    Shot("ranges", ("add_rmsnorm", "decode_attention"), (200, 50)),
     Shot("wide", ("layernorm", "softmax"), (200, 60)),
     Shot("small", ("softmax",), (80, 24)),
-    Shot("diff", ("mlp_norm", "softmax"), keys=("d",), branch=improvement),
+    Shot("diff", ("attention", "softmax"), keys=("d",), branch=improvement),
     Shot("lineage", SEARCHES, (140, 30), ("L",), merit=steps),
     Shot("ledger", SEARCHES, (140, 30), ("A",), merit=steps),
-    Shot("home", (), (140, 30)),
+    Shot("home", (), (150, 32)),
 ]
 
 
 async def choose(shot, recorded):
-    names = [name for name in shot.sessions if name in recorded] or list(recorded)
+    if not (names := [name for name in shot.sessions if name in recorded]):
+        sys.exit(f"{shot.name}.png needs one of these in sessions/: {', '.join(shot.sessions)}")
     merits = {}
     for name in names if shot.merit else ():
         async with await SessionFile.open(recorded[name], writable=False) as file:
@@ -103,6 +108,10 @@ async def capture(shot, path):
     app = KernelApp(path, Settings())
     async with app.run_test(size=shot.size) as pilot:
         await pilot.pause(1)
+        if path and catalog.is_suite(path):
+            await app.screen.catch_up()
+            await pilot.pause(0.3)
+            return app.export_screenshot()
         if shot.midway:
             await app.screen.travel(await busiest_moment(path))
         if path and (branch := shot.branch(app.feed.session)):
@@ -132,19 +141,17 @@ def to_png(svg, columns):
 
 
 async def main(out):
-    recorded = {path.stem: path for path in sorted(paths.shipped("sessions").glob(f"*{paths.SESSION_SUFFIX}"))}
-    if not recorded:
-        sys.exit("sessions/ holds no recorded session")
+    recorded = {path.stem: path for path in catalog.all_paths()}
     if not shutil.which("rsvg-convert"):
         sys.exit(
             "rsvg-convert was not found. Debian and Ubuntu have it in librsvg2-bin, and the font in fonts-firacode"
         )
     out.mkdir(exist_ok=True)
     for shot in SHOTS:
-        name = await choose(shot, recorded)
-        picture = to_png(await capture(shot, recorded[name] if shot.sessions else None), shot.size[0])
+        name = await choose(shot, recorded) if shot.sessions else None
+        picture = to_png(await capture(shot, recorded.get(name)), shot.size[0])
         picture.save(target := out / f"{shot.name}.png", optimize=True)
-        print(f"{target.name}: {name if shot.sessions else 'all sessions'}, {target.stat().st_size // 1000} kB")
+        print(f"{target.name}: {name or 'all sessions'}, {target.stat().st_size // 1000} kB")
 
 
 if __name__ == "__main__":
