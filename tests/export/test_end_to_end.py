@@ -9,12 +9,11 @@ import torch
 
 from kerneltui.hardware.locks import CPU, DeviceLock
 from kerneltui.records.errors import InputError
-from kerneltui.workload.worker.check import selection
+from kerneltui.workload.worker.check import forms, selection
 from kerneltui.workload.worker.check.answers import Answers
 from kerneltui.workload.worker.check.bench import Bench
 from kerneltui.workload.worker.check.clock import covered, is_faster
 from kerneltui.workload.worker.check.effects import Effects, errors_of
-from kerneltui.workload.worker.check.forms import _with_static_cache
 
 MODEL = """\
 import torch
@@ -130,7 +129,7 @@ def test_kernels_that_overlap_count_once():
 
 
 def test_the_compiled_form_of_generate_overrules_the_workload():
-    generate = _with_static_cache(lambda **options: options)
+    generate = forms._with_static_cache(lambda **options: options)
     assert generate(disable_compile=True) == {"cache_implementation": "static", "disable_compile": False}
     assert generate(past_key_values="its own") == {"past_key_values": "its own", "disable_compile": False}
 
@@ -163,3 +162,55 @@ def test_blocks_that_are_wrong_or_do_not_help_are_left_out(bench_of, monkeypatch
         "unused": "its kernel never ran",
     }
     assert "no such size" in found.blocks["raises"].left_out
+
+
+MASKED_WHEN_TRACED = """
+    with torch.no_grad():
+        return model(torch.randn(2, 4))
+
+
+class Layer(nn.Module):
+    def forward(self, x, mask):
+        return x.sin()
+
+
+class Trunk(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = Layer()
+
+    def forward(self, x):
+        return self.layer(x, torch.ones(1) if torch.compiler.is_compiling() else None)
+
+
+get_model = lambda: nn.Sequential(Trunk(), nn.Linear(4, 4))
+"""
+
+
+@pytest.mark.slow
+def test_the_compiler_is_kept_out_of_a_caller_that_it_would_change(bench_of, monkeypatch):
+    calls, compile = [], torch.compile
+
+    def kernel(x, mask):
+        calls.extend([1] * (mask is None))
+        return x.sin()
+
+    def swap_in(model, blocks, frozen):
+        model[0].layer.forward = kernel
+        return [1]
+
+    def milliseconds(model):
+        parts = [model, model[0], model[0].layer]
+        return 10 - sum("forward" in vars(part) for part in parts) - 2 * (model[0].layer.forward is kernel)
+
+    block = SimpleNamespace(TOLERANCE=1e-5, stats=lambda: {"kernel": len(calls), "fallback": {}})
+    swap = SimpleNamespace(block=lambda name: block, swap_in=swap_in, swaps_in=lambda model: [(model[0].layer, None)])
+    monkeypatch.delenv("TORCH_COMPILE_DISABLE", raising=False)
+    monkeypatch.setattr(torch, "compile", lambda function, mode: compile(function, backend="eager"))
+    monkeypatch.setattr(forms, "in_turn", lambda _, models, **how: [[milliseconds(it)] * 9 for it in models])
+    bench = bench_of(MASKED_WHEN_TRACED)
+    with torch._dynamo.config.patch(disable=False, recompile_limit=8):
+        found = forms.time_forms(bench, Answers(bench), selection.Patch(swap, False), ["layer"])
+    assert found.notes == ("under torch.compile, layer fell back",)
+    assert (found.strongest, found.strongest_ms, found.time_ms) == ("torch.compile of each block", 7, 5)
+    assert found.compiled.endswith("torch.compiler.disable on the forward of .0")

@@ -141,7 +141,8 @@ class Instance:
         for place in shape.written:
             if aligned[place] is not tensors[place]:
                 tensors[place].copy_(aligned[place])
-            torch.autograd.graph.increment_version(tensors[place])
+        if shape.written:
+            torch.autograd.graph.increment_version([tensors[place] for place in shape.written])
         return result
 
     def _early_launch(self, inputs: Sequence[Any], counted: bool) -> Any:
@@ -180,7 +181,9 @@ class Instance:
 
     def _own_outputs(self, shape: VerifiedShape, leaves: list[Any], given: list[torch.Tensor]) -> list[Any]:
         """An output shares memory with what the reference's does, and with nothing else."""
-        taken = {tensor.untyped_storage().data_ptr() for tensor in given}
+        alone = all(type(leaf) is torch.Tensor and users_of(storage_of(leaf)) == ALONE for leaf in leaves)
+        suspects = () if alone and set(map(id, leaves)).isdisjoint(map(id, given)) else given
+        taken = {tensor.untyped_storage().data_ptr() for tensor in suspects}
         for place, (leaf, output) in enumerate(zip(leaves, shape.outputs, strict=True)):
             if output.layout is None:
                 leaves[place] = output.number(leaf) if output.number else leaf

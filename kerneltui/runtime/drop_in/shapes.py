@@ -63,6 +63,8 @@ class VerifiedShape:
 
     def nested(self, tensors: Sequence[torch.Tensor]) -> list[Any]:
         """The arguments of forward that hold these tensors."""
+        if len(tensors) == len(self.inputs) and all(type(wanted) is Layout for wanted in self.inputs):
+            return list(tensors)
         rest = iter(tensors)
         return list(substitute(self.inputs, Layout, lambda layout: next(rest)))
 

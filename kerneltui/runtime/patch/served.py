@@ -31,6 +31,7 @@ _RETURNS_ITS_OUTPUT = (BLOCK.description["result"], BLOCK.description["updates"]
     ("tensor", BLOCK.description["inputs"]),
     (),
 )
+_NONE_KEYWORDS = tuple(name for name, template in BLOCK.description["call"][1][1][1] if template is None)
 _ORIGINAL = Reference.__mro__[1]  # the block's own class, which the problem's Model extends
 _OTHER_CALL = Refusal("call", "its keywords, constants or cache are not those of the calls that the kernel is for")
 
@@ -70,6 +71,9 @@ class Served:
     def call(self, module: torch.nn.Module, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> tuple[bool, Any]:
         """Whether the kernel ran. Then what the module's forward returns, or else a Refusal for `fall_back`."""
         if (inputs := BLOCK.flatten(module, arguments, keywords)) is None:
+            for name in _NONE_KEYWORDS:
+                if isinstance(keywords.get(name), torch.Tensor):
+                    return False, Refusal("call", f"{name} is a tensor, and was None in the calls that were profiled")
             return False, None
         if _AUTOCAST:  # `flatten` has seen that the user's is the profiled one, which the problem enters by itself
             with torch.autocast(TARGET, enabled=False):

@@ -65,7 +65,7 @@ def _forward_for(kind: Any) -> Callable[..., Any]:
                 ran, result = served.call(module, arguments, keywords)
                 if ran:
                     return result
-                if refusal is None and result is not None:
+                if result is not None and (refusal is None or refusal.cause == "call"):
                     blamed, refusal = served, result
             blamed.fall_back(refusal)
         return type(module).forward(module, *arguments, **keywords)

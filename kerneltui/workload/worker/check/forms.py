@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -26,6 +27,8 @@ class Form(NamedTuple):
     mode: str = ""  # of torch.compile
     channels_last: bool = False
     static_cache: bool = False
+    untraced: tuple[str, ...] = ()  # submodules that the compiler stays out of
+    alone: tuple[str, ...] = ()  # those within them that are compiled each by itself
 
 
 def _forms(bench: Bench) -> Iterator[Form]:
@@ -70,8 +73,13 @@ def _in_form(model: Any, form: Form, answers: Answers) -> torch.nn.Module:
     if form.static_cache:
         model.generate = _with_static_cache(model.generate)
     if form.mode:
-        for part in [model] if answers.first.calls else [model, *model.children()]:
-            part.forward = torch.compile(part.forward, mode=form.mode)
+        outermost = [model] if answers.first.calls else [model, *model.children()]
+        untraced = list(map(model.get_submodule, form.untraced))
+        for part in [*outermost, *map(model.get_submodule, form.alone)]:
+            if part not in untraced:
+                part.forward = torch.compile(part.forward, mode=form.mode)
+        for part in untraced:
+            part.forward = torch.compiler.disable(part.forward)
     return model  # type: ignore[no-any-return]
 
 
@@ -86,55 +94,94 @@ def _failure(bench: Bench, answers: Answers, model: torch.nn.Module, floor: floa
     return comparison.words if comparison.excess > 1 else ""
 
 
+class _Entry(NamedTuple):
+    form: Form
+    model: torch.nn.Module
+
+
+@dataclass
+class _Contest:
+    """The fastest form so far of the workload as it is, and of the patched one."""
+
+    bench: Bench
+    answers: Answers
+    floor: float
+    strongest: _Entry
+    ours: _Entry
+    notes: list[str]
+    runs: dict[str, FormRun] = field(default_factory=dict)
+
+    def try_rival(self, form: Form) -> None:
+        bench = self.bench
+        model = _in_form(bench.copy(_channels_last) if form.channels_last else bench.copy(), form, self.answers)
+        if why := _failure(bench, self.answers, model, self.floor):
+            self.notes.append(f"{form.name} does not count: {why}")
+            return
+        new, old = map(statistics.median, in_turn(bench, [model, self.strongest.model], only_rank=True))
+        self.runs[form.name] = FormRun(form.name, new, self.peak_bytes(_Entry(form, model)))
+        if new < old:
+            self.strongest = _Entry(form, model)
+
+    def try_patched(self, form: Form, patch: Patch, names: Sequence[str]) -> bool:
+        """Returns False if the compiler kept a block's kernel from running."""
+        model, before = _in_form(patch.on_copy(self.bench, names)[0], form, self.answers), patch.calls(names)
+        if why := _failure(self.bench, self.answers, model, self.floor):
+            self.notes.append(f"the patched model does not count under {form.name}: {why}")
+        elif idle := [name for name, calls in patch.calls(names).items() if calls == before[name]]:
+            self.notes.append(f"under {form.name}, {' and '.join(idle)} fell back")
+            return False
+        elif is_faster(*(times := in_turn(self.bench, [model, self.ours.model], only_rank=True))):
+            self.ours = _Entry(form, model)
+        else:
+            self.notes.append(f"under {form.name} the patched model takes {statistics.median(times[0]):.4g} ms")
+        model.zero_grad()
+        return True
+
+    def peak_bytes(self, entry: _Entry) -> int | None:
+        graphs = entry.form.static_cache or entry.form.mode == _GRAPHS
+        peak = None if graphs else self.bench.peak_bytes(entry.model)
+        entry.model.zero_grad()
+        return peak
+
+    def findings(self) -> Findings:
+        bench, ours, eager = self.bench, self.ours, _Entry(Form(EAGER), self.answers.plain)
+        error = self.answers.compare(ours.model, self.floor).error
+        models = list(dict.fromkeys([ours.model, eager.model, self.strongest.model]))
+        times = dict(zip(models, map(statistics.median, in_turn(bench, models)), strict=True))
+        best, strongest = min(eager, self.strongest, key=lambda entry: times[entry.model])
+        plain, peak_bytes = FormRun(EAGER, times[eager.model], self.peak_bytes(eager)), self.peak_bytes(ours)
+        if run := self.runs.get(best.name):
+            self.runs[best.name] = replace(run, time_ms=times[strongest], gpu_ms=gpu_ms(bench, strongest))
+        return Findings(
+            plain.time_ms,
+            self.answers.reference_error,
+            time_ms=times[ours.model],
+            error=error,
+            compiled=ours.form.name,
+            strongest=best.name,
+            strongest_ms=times[strongest],
+            notes=tuple(self.notes),
+            peak_bytes=peak_bytes,
+            gpu_ms=gpu_ms(bench, ours.model),
+            forms=(plain, *self.runs.values()),
+        )
+
+
 def time_forms(bench: Bench, answers: Answers, patch: Patch, names: Sequence[str]) -> Findings:
     """If torch.compile is the strongest, the patched model is tried under it too, and the faster of the two counts."""
     torch._dynamo.config.recompile_limit = _RECOMPILES
     patched, floor = patch.on_copy(bench, names)
     if (comparison := answers.compare(patched, floor)).excess > 1:
         raise InputError(f"in a second process, {comparison.words}")
-    notes, best, strongest = list(answers.notes), Form(EAGER), answers.plain
-    runs: dict[str, FormRun] = {}
+    eager = _Entry(Form(EAGER), answers.plain)
+    contest = _Contest(bench, answers, floor, eager, _Entry(Form(""), patched), list(answers.notes))
     for form in _forms(bench):
-        model = _in_form(bench.copy(_channels_last) if form.channels_last else bench.copy(), form, answers)
-        if why := _failure(bench, answers, model, floor):
-            notes.append(f"{form.name} does not count: {why}")
-            continue
-        new, old = map(statistics.median, in_turn(bench, [model, strongest], only_rank=True))
-        graphs = form.static_cache or form.mode == _GRAPHS
-        runs[form.name] = FormRun(form.name, new, None if graphs else bench.peak_bytes(model))
-        model.zero_grad()
-        best, strongest = (form, model) if new < old else (best, strongest)
-
-    ours, our_form = patched, Form("")
-    for form in _forms_for_the_patch(best):
-        compiled = _in_form(patch.on_copy(bench, names)[0], form, answers)
-        if why := _failure(bench, answers, compiled, floor):
-            notes.append(f"the patched model does not count under {form.name}: {why}")
-            continue
-        new_times, old_times = in_turn(bench, [compiled, ours], only_rank=True)
-        if is_faster(new_times, old_times):
-            ours, our_form, comparison = compiled, form, answers.compare(compiled, floor)
-        else:
-            notes.append(f"under {form.name} the patched model takes {statistics.median(new_times):.4g} ms")
-
-    models = list(dict.fromkeys([ours, answers.plain, strongest]))
-    times = dict(zip(models, map(statistics.median, in_turn(bench, models)), strict=True))
-    if times[answers.plain] <= times[strongest]:
-        best, strongest = Form(EAGER), answers.plain
-    plain = FormRun(EAGER, times[answers.plain], bench.peak_bytes(answers.plain))
-    peak_bytes = None if our_form.mode == _GRAPHS else bench.peak_bytes(ours)
-    if best.name in runs:
-        runs[best.name] = replace(runs[best.name], time_ms=times[strongest], gpu_ms=gpu_ms(bench, strongest))
-    return Findings(
-        times[answers.plain],
-        answers.reference_error,
-        time_ms=times[ours],
-        error=comparison.error,
-        compiled=our_form.name,
-        strongest=best.name,
-        strongest_ms=times[strongest],
-        notes=tuple(notes),
-        peak_bytes=peak_bytes,
-        gpu_ms=gpu_ms(bench, ours),
-        forms=(plain, *runs.values()),
-    )
+        contest.try_rival(form)
+    if not all(contest.try_patched(form, patch, names) for form in _forms_for_the_patch(contest.strongest.form)):
+        # A model may call its layers otherwise while it is traced: transformers then builds a causal mask.
+        blocks = patch.paths(patched)
+        if callers := tuple(dict.fromkeys(path.partition(".")[0] for path in blocks if "." in path)):
+            contest.try_rival(Form(f"{COMPILE} of each block", "default", untraced=callers, alone=blocks))
+            around = f"{COMPILE} and torch.compiler.disable on the forward of .{', .'.join(callers)}"
+            contest.try_patched(Form(around, "default", untraced=callers), patch, names)
+    return contest.findings()

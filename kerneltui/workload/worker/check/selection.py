@@ -30,6 +30,14 @@ class Patch:
         counts = self._swap.swap_in(model, blocks, self._frozen)
         return model, math.hypot(*(block.TOLERANCE * n**0.5 for block, n in zip(blocks, counts, strict=True)))
 
+    def paths(self, model: torch.nn.Module) -> tuple[str, ...]:
+        """Of the modules that are patched."""
+        swapped = {module for module, _ in self._swap.swaps_in(model)}
+        return tuple(path for path, module in model.named_modules() if module in swapped)
+
+    def calls(self, names: Sequence[str]) -> dict[str, int]:
+        return {name: self.counts(name)[0] for name in names}
+
     def counts(self, name: str) -> tuple[int, dict[str, int]]:
         """The block's kernel calls and fallbacks so far."""
         stats = self._swap.block(name).stats()
