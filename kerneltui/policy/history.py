@@ -7,6 +7,7 @@ from kerneltui.records.session import Branch, Idea, Session
 
 LATEST = 28  # ideas listed from the end
 MEMORABLE = 6  # of the older ones: this many of the largest gains, and as many that the operator pruned
+REASON = 500  # characters of a failure, enough for the judge's advice at its end
 SETTINGS = 10  # of a seed's sweep
 
 
@@ -68,7 +69,7 @@ def _outcome(session: Session, idea: Idea) -> str:
     elif verdicts:
         earlier = [timing for b in idea.branches if (timing := session.branches[b].overturned)]
         when = "no longer" if earlier else "never"
-        said = f"{when} correct ({verdicts[-1].outcome}: {clip(verdicts[-1].reason, 140)})"
+        said = f"{when} correct ({verdicts[-1].outcome}: {clip(verdicts[-1].reason, REASON)})"
         said += f", timed before at {min(timing.time_ms for timing in earlier):.4g} ms" if earlier else ""
     else:
         said = "not judged" if idea.pruned else "being tried now"

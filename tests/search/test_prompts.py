@@ -49,6 +49,17 @@ async def test_the_prompt_tells_of_scalars_and_small_integers_where_there_are_an
     assert "Python numbers among the inputs get other values" in system and "their type's whole range" in system
 
 
+@pytest.mark.parametrize("operator", ["mm", "scaled_dot_product_attention", "cross_entropy"])
+async def test_the_prompt_tells_of_masked_rows_and_labels_where_there_are_any(new, endpoint, monkeypatch, operator):
+    doubles, measured = Doubles(), msgspec.structs.replace(MATMUL, operators=(OperatorTime(operator, "", 1, 0.1),))
+    monkeypatch.setattr(doubles, "start", lambda: asyncio.sleep(0, measured))
+    await (await new(rounds=1, ideas=1, tune=5, doubles=doubles)).run()
+    system = endpoint.requests[0].body["messages"][0]["content"]
+    assert ("all masked gives zeros" in system) == ("attention" in operator)
+    assert ("ignore_index" in system) == ("entropy" in operator)
+    assert "5 settings a round" in system and "head start" not in system  # on the CPU all of the call counts
+
+
 def test_the_menu_changes_and_fits_the_hardware():
     techniques = menu.parse_menu((SHIPPED / "menu.toml").read_text())
 

@@ -29,6 +29,7 @@ PIPELINE = "tma bulk mbarrier"
         (90, DENSE, "replace mma.sync by warpgroup MMA", f"wgmma {PIPELINE} mma cp_async"),
         (90, NONE, "no product was counted, but wgmma would do", f"wgmma {PIPELINE}"),
         (90, DENSE | {"convolution"}, "mma.sync, then PDL", "convolution mma cp_async dependent_launch"),
+        (90, NONE, "GELU by tanh.approx, with evict_first loads", "approximations cache_hints"),
         (80, DENSE, "wgmma fed by TMA", "mma cp_async"),
         (0, DENSE, "tensor cores", ""),
     ],
@@ -64,7 +65,7 @@ async def test_the_seed_s_code_brings_references_and_the_system_prompt_stays(new
     assert "dependent launch" in system and "TMA" in system
 
 
-@pytest.mark.parametrize(("sm", "count"), [(80, 10), (90, 30)])
+@pytest.mark.parametrize(("sm", "count"), [(80, 20), (90, 48)])
 def test_every_instruction_assembles(sm, count, tmp_path):
     if not (ptxas := shutil.which("ptxas") or shutil.which("ptxas", path="/usr/local/cuda/bin")):
         pytest.skip("no CUDA toolkit")

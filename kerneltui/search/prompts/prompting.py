@@ -197,6 +197,7 @@ class Prompter:
             "memory_bound": memory_bound(baseline),
             "reachable_ms": reachable_ms(baseline),
             "timeout": session.config.timeout,
+            "tune": session.config.tune,
             "frozen": session.config.frozen,
             "backward": session.config.backward,
             "ranges": judged_ranges(baseline),

@@ -20,10 +20,12 @@ REFERENCES = {
     "tma": Reference(r"\btma|_tma|tensor.?map|bulk.tensor|multicast", (90, 9999), ("bulk",)),
     "bulk": Reference(r"bulk", (90, 9999), ("mbarrier",)),
     "mbarrier": Reference(r"mbar|expect.tx|warp.speciali|producer", (80, 9999)),
-    "mma": Reference(r"(?<![a-z])h?mma(?!_async)|m16n8|(ld|st)matrix", (80, 9999), ("cp_async",)),
+    "mma": Reference(r"(?<![a-z])h?mma(?!_async)|m16n8|(ld|st|mov)matrix", (80, 9999), ("cp_async",)),
     "cp_async": Reference(r"cp.async(?!.bulk)|ldgsts|double.buffer", (80, 9999)),
     "clusters": Reference(r"cluster|multicast|dsmem|distributed shared|\bmapa\b|(cta|block).pair", (90, 9999)),
     "dependent_launch": Reference(r"griddep|dependent.launch|programmatic|\bpdl\b", (90, 9999)),
+    "approximations": Reference(r"\.approx|tanh|gelu|silu|sigmoid|softmax|\bexp?2", (75, 9999)),
+    "cache_hints": Reference(r"evict|no.allocate|cache.(hint|polic)|l2.prefetch|streaming.(load|store)", (80, 9999)),
 }
 _PRODUCTS = ("wgmma", "mma")
 _TENSOR_CORES = re.compile(r"tensor.?core", re.I)
