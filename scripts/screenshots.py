@@ -66,7 +66,7 @@ SHOTS = [
     Shot("diff", ("attention", "softmax"), keys=("d",), branch=improvement),
     Shot("lineage", SEARCHES, (140, 30), ("L",), merit=steps),
     Shot("ledger", SEARCHES, (140, 30), ("A",), merit=steps),
-    Shot("home", (), (150, 32)),
+    Shot("home", (), (154, 32)),
 ]
 
 

@@ -8,7 +8,7 @@ from kerneltui.records.counters import KERNEL, parted
 from kerneltui.records.problem import Baseline
 from kerneltui.records.report import KEEPS_WEIGHTS, OUTDATED, faster_timing, inputs_of, memory_words, size_lines
 from kerneltui.records.session import Branch
-from kerneltui.records.strongest import EAGER, Strongest
+from kerneltui.records.strongest import EAGER, Strongest, so_far
 from kerneltui.records.verdict import KernelInfo, SizeTiming, Timing, Verdict
 
 KERNELS = 6  # the slowest ones, which get a sentence each
@@ -36,7 +36,8 @@ def diagnose(baseline: Baseline, branch: Branch, strongest: Strongest | None = N
     timing = verdict.timing
     said = [f"It takes {timing.time_ms:.4g} ms, {timing.speedup:.0%} of PyTorch eager's speed."]
     if strongest and strongest.name != EAGER:
-        said.append(f"That is {strongest.speedup(timing):.0%} of the speed of {strongest.name}, the strongest PyTorch.")
+        rival = f"{strongest.name}, the strongest PyTorch{so_far(strongest)}"
+        said.append(f"That is {strongest.speedup(timing):.0%} of the speed of {rival}.")
     said += [OUTDATED] if verdict.outdated else []
     if other := faster_timing(verdict):
         said.append(

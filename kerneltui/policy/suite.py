@@ -189,6 +189,11 @@ def score(suite: Suite, strongest: bool = False) -> Score:
     return _score(len(names), correct)
 
 
+def rivals_are_timed(suite: Suite) -> bool:
+    """Until they are, the score against the strongest PyTorch may fall."""
+    return all(session.all_rivals_timed for session in suite.sessions.values() if session.best)
+
+
 def _score(problems: int, correct: Sequence[float | None]) -> Score:
     known = [speedup for speedup in correct if speedup]
     if len(known) < len(correct) or not problems:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from kerneltui.records.problem import Baseline
-from kerneltui.records.strongest import EAGER, Strongest
+from kerneltui.records.strongest import EAGER, Strongest, so_far
 from kerneltui.records.verdict import Timing, Verdict
 
 OUTDATED = "It passed only an older, weaker set of checks."
@@ -35,7 +35,9 @@ def size_lines(verdict: Verdict, strongest: Strongest | None) -> list[str]:
     lines = [f"{shape.timing.speedup:.0%} of eager" for shape in verdict.shapes]
     if strongest and strongest.name != EAGER:
         over = strongest.by_size(verdict)
-        lines = [f"{share:.0%} of the strongest, {line}" for share, line in zip(over, lines, strict=True)]
+        lines = [
+            f"{share:.0%} of the strongest{so_far(strongest)}, {line}" for share, line in zip(over, lines, strict=True)
+        ]
     return [
         f"{sizes_words(shape.sizes)}: {shape.timing.time_ms:.4g} ms, {line}"
         for shape, line in zip(verdict.shapes, lines, strict=True)

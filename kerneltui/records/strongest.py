@@ -54,12 +54,17 @@ def find_strongest(baseline: Baseline, rivals: Iterable[Rival], final: bool) -> 
     return max([eager, *forms], key=lambda form: form.lead) if forms or final else None
 
 
+def so_far(strongest: Strongest | None) -> str:
+    """The mark of a figure that may fall, since some forms are still to be timed."""
+    return " (so far)" if strongest and not strongest.final else ""
+
+
 def speed_words(timing: Timing, strongest: Strongest | None) -> str:
     """Such as "224% of torch.compile, 4130% of eager"."""
     eager = f"{timing.speedup:.0%} of eager"
     if not strongest or strongest.name == EAGER:
         return eager
-    return f"{strongest.speedup(timing):.0%} of {strongest.name}, {eager}"
+    return f"{strongest.speedup(timing):.0%} of {strongest.name}{so_far(strongest)}, {eager}"
 
 
 def strongest_words(strongest: Strongest | None) -> str:

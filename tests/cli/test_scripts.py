@@ -130,7 +130,7 @@ def test_list_and_show_lead_with_the_strongest(done):
     shown = said("show", "twice")
     assert (
         "the strongest PyTorch so far is torch.compile, 0.8 ms" in shown
-        and "160% of torch.compile, 200% of eager" in shown
+        and "160% of torch.compile (so far), 200% of eager" in shown
     )
     assert [line["name"] for line in done if line["event"] == "rival"] == ["torch.compile"]
     assert printed("show", "twice", "--json")["best_speedup_strongest"] == pytest.approx(1.6)

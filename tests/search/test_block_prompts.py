@@ -2,9 +2,11 @@
 
 import json
 
+import pytest
+
 from kerneltui.records.verdict import Check, Mismatch, Verdict
 from kerneltui.search.recorded_values import without_values
-from tests.search.kit import PROBLEM, Doubles
+from tests.search.kit import H100, PROBLEM, Doubles
 
 
 def wrong(expected, got):
@@ -29,6 +31,19 @@ async def test_a_block_shows_its_library_and_none_of_its_values(new, endpoint, t
     assert "at [3, 7]: expected a value, got another" in sent
     for secret in ("PLUMBING", "7310586", "471234", str(tmp_path)):
         assert secret not in sent + repr([branch.verdict for branch in session.branches.values()])
+
+
+@pytest.mark.parametrize("backward", [False, True])
+async def test_a_block_is_told_that_the_host_counts(new, endpoint, tmp_path, backward):
+    (tmp_path / "layer" / "block_runtime").mkdir(parents=True)
+    (tmp_path / "layer" / "block_runtime" / "__init__.py").touch()
+    (tmp_path / "layer" / "context.md").write_text("class BertLayer\n")
+    (problem := tmp_path / "layer" / "problem.py").write_text(f"import block_runtime\n{PROBLEM}")
+    options = {"rounds": 1, "ideas": 1, "target": "cuda", "backward": backward, "new": {"remote": True}}
+    await (await new(problem, doubles=Doubles(H100), **options)).run()
+    system = endpoint.requests[0].body["messages"][0]["content"]
+    assert "timed by the wall clock" in system and f"minus {1 if backward else 0.3} ms" in system
+    assert ("Keep scratch space on the instance" in system) != backward  # two forwards may precede their backwards
 
 
 def test_values_that_point_to_the_fault_stay():

@@ -3,10 +3,11 @@ import threading
 
 import pytest
 
+from kerneltui.records.verdict import Verdict
 from kerneltui.settings.file import settings_path
 from kerneltui.store.file import SessionFile
 from tests.endpoint import Endpoint, HttpAnswer, Stream
-from tests.search.kit import Author, code, idea_of, ideas
+from tests.search.kit import Author, Doubles, code, idea_of, ideas
 
 
 async def test_the_best_seeds_the_next_round_and_prompts_know_what_was_tried(new, endpoint):
@@ -35,6 +36,17 @@ async def test_the_history_tells_a_tie_from_a_change(new, author, endpoint, spee
     author.write = lambda prompt: code(idea_of(prompt), f"speed: {2 if 'Write this design' in prompt else speed}")
     await (await new(rounds=3, ideas=1, beam=1)).run()
     assert f"{speed:.0%} of eager, {said}" in endpoint.prompts("ideas")[-1]
+
+
+async def test_the_history_keeps_the_advice_at_the_end_of_a_failure(new, endpoint):
+    reason = "uneven rows: " + "an error and its place, " * 14 + "Does one scale serve values of many sizes?"
+
+    class Wrong(Doubles):
+        async def judge(self, build, confirm=False):
+            return Verdict("wrong", reason)
+
+    await (await new(doubles=Wrong(), rounds=2, ideas=1, repairs=0)).run()
+    assert f"never correct (wrong: {reason})" in endpoint.prompts("ideas")[-1]
 
 
 async def test_a_branch_is_judged_while_another_is_still_written(new, author):

@@ -14,6 +14,7 @@ from kerneltui.policy.workbench import against_yours, gain_over_yours
 from kerneltui.records.end_to_end import EndToEnd, FormRun
 from kerneltui.records.models import Usage
 from kerneltui.records.report import bytes_words
+from kerneltui.records.strongest import so_far
 from kerneltui.records.suite import Suite
 from kerneltui.store.catalog import is_shipped
 from kerneltui.text import plural
@@ -94,6 +95,7 @@ def list_row(path: Path, suite: Suite) -> list[object]:
     rounds, check = sum(session.finished_rounds for session in suite.sessions.values()), suite.end_to_end
     if not suite.workload:
         figures = [_percent(policy.score(suite, strongest).geomean) for strongest in (True, False)]
+        figures[0] += " (so far)" * (figures[0] != "-" and not policy.rivals_are_timed(suite))
     elif check and check.speedup_strongest:
         figures = [f"{check.speedup_strongest:.0%} of {check.strongest}", _percent(check.speedup)]
     else:
@@ -156,8 +158,7 @@ def _gain(path: Path, suite: Suite) -> Iterator[str]:
 def _scores(suite: Suite) -> Iterator[str]:
     eager = policy.score(suite)
     yield f"{eager.correct} of {eager.problems} correct ({eager.correct / eager.problems:.0%})"
-    final = all(session.all_rivals_timed for session in suite.sessions.values() if session.best)
-    rival = "the strongest PyTorch" + " so far" * (not final)
+    rival = "the strongest PyTorch" + " so far" * (not policy.rivals_are_timed(suite))
     for against, score in ((rival, policy.score(suite, strongest=True)), ("eager", eager)) if eager.correct else ():
         if score.geomean:
             yield f"against {against}: {score.fast_1:.0%} are faster, geometric mean {score.geomean:.2f}×"
@@ -168,7 +169,8 @@ def _scores(suite: Suite) -> Iterator[str]:
 def _fast_p(suite: Suite) -> Iterator[str]:
     from kerneltui.export.plot import fast_p_plot
 
-    both = {"the strongest": curves.speedups(suite, True), "eager": curves.speedups(suite, False)}
+    rival = "the strongest" + " so far" * (not policy.rivals_are_timed(suite))
+    both = {rival: curves.speedups(suite, True), "eager": curves.speedups(suite, False)}
     known = {f"against {name}": speedups for name, speedups in both.items() if speedups}
     rows = [[name, *(_percent(curves.fast_p(all_, p)) for p in curves.FAST_P)] for name, all_ in known.items()]
     yield from ("", *plot_lines(fast_p_plot(known), rows_a_tick=2), "")
@@ -191,7 +193,8 @@ def _row(suite: Suite, name: str, seeded: bool) -> list[object]:
         policy.member_state(suite, name) + ", favoured" * (name in suite.favoured),
         session.finished_rounds if session else "-",
         f"{tokens:,}" if (tokens := _usage(suite, name).tokens) else "-",
-        _percent(policy.best_speedup(suite, name, strongest=True)),
+        _percent(policy.best_speedup(suite, name, strongest=True))
+        + (so_far(session.strongest) if session and session.best else ""),
         _percent(policy.best_speedup(suite, name)) + " (disturbed)" * bool(session and best_is_disturbed(session)),
         *[against_yours(session) or "-"] * seeded,
         line(": ".join(filter(None, [member.session, note])), 200),

@@ -11,7 +11,7 @@ import click
 from kerneltui.records.problem import Baseline
 from kerneltui.records.report import faster_timing, inputs_of, memory_words
 from kerneltui.records.session import Branch, Session
-from kerneltui.records.strongest import Strongest, speed_words, strongest_words
+from kerneltui.records.strongest import Strongest, so_far, speed_words, strongest_words
 from kerneltui.records.verdict import Timing
 
 if TYPE_CHECKING:
@@ -73,7 +73,7 @@ def of_strongest(timing: Timing, strongest: Strongest | None) -> str:
     """A table's cell."""
     if not strongest:
         return "not measured"
-    return f"{strongest.speedup(timing):.0%} of {strongest.name}{'' if strongest.final else ' (so far)'}"
+    return f"{strongest.speedup(timing):.0%} of {strongest.name}{so_far(strongest)}"
 
 
 def about_strongest(name: str, session: Session) -> str:

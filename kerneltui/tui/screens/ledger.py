@@ -2,6 +2,7 @@
 
 from kerneltui.export.ledger import Account, ledger
 from kerneltui.records.session import Session
+from kerneltui.records.strongest import so_far
 from kerneltui.tui.lines import Line, paragraphs
 from kerneltui.tui.screens.sheet import Sheet
 from kerneltui.tui.views import figures, nodes, table
@@ -30,7 +31,9 @@ def ledger_sheet(session: Session) -> Sheet:
             used = [account for account in accounts if account.judged or account.usage.tokens]
             cells = [_cells(names.get(account.name, account.name), account, nodes.lead(session)) for account in used]
             rows += [*(table.row(COLUMNS, row, width) for row in [titles, *cells]), []]
-        return rows + paragraphs(f"'best' is against {nodes.against(session)}. {NOTE}", width, "muted")
+        return rows + paragraphs(
+            f"'best' is against {nodes.against(session)}{so_far(session.strongest)}. {NOTE}", width, "muted"
+        )
 
     return Sheet(TextPane("Ledger", lines), 104)
 

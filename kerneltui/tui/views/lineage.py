@@ -9,7 +9,7 @@ METER = 16
 COLUMNS = (
     Column("round", 5, right=True), Column("branch", 7), Column("idea", 30, stretch=True),
     Column("category", 11, optional=5), Column("by", 14, optional=4), Column("time", 8, right=True, optional=2),
-    Column("", METER, optional=3), Column("of strongest", 12, right=True),
+    Column("", METER, optional=3), Column("of strongest", 13, right=True),
     Column("of eager", 8, right=True), Column("gain", 5, right=True),
 )  # fmt: skip
 
@@ -43,7 +43,7 @@ def _speeds(session: Session, step: Branch) -> list[Line]:
         return [[("failed", "bad")] if step.verdict else nodes.result(session, step), []]
     if not session.strongest:
         return [[("not measured", "muted")], nodes.result(session, step)]
-    return [nodes.result(session, step), [(figures.percent(step.speedup), "muted")]]
+    return [nodes.result(session, step) + nodes.so_far(session), [(figures.percent(step.speedup), "muted")]]
 
 
 def _change(session: Session, step: Branch) -> Line:

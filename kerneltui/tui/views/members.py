@@ -23,10 +23,14 @@ def columns(suite: Suite, width: int) -> tuple[Column, ...]:
         Column("share of the run" if bar >= 16 else "of the run", bar) if suite.workload else Column("over eager", bar),
         Column("", 4, right=True) if suite.workload else Column("", 1),
         Column("state", 12), Column("rounds", 6, right=True, optional=2), Column("best", 7, right=True),
-        Column("of", 14 if width >= 130 else 9), Column("of eager", 8, right=True, optional=3),
+        Column("of", _rival_width(width)), Column("of eager", 8, right=True, optional=3),
         Column("branches", 8, right=True, optional=6),
         Column("cost", 7, right=True, optional=4), Column("patch" if suite.workload else "", 8, optional=5),
     )  # fmt: skip
+
+
+def _rival_width(width: int) -> int:
+    return 21 if width >= 130 else 15
 
 
 def state(suite: Suite, name: str) -> str:
@@ -51,7 +55,7 @@ def row(suite: Suite, name: str, fastest: float, width: int) -> Line:
         cells += [
             [(str(session.finished_rounds), ""), (f"/{session.config.rounds}", "muted")],
             nodes.result(session, best) if best else [],
-            [(nodes.short_name(nodes.against(session)), "muted")] if best else [],
+            nodes.rival(session, _rival_width(width)) if best else [],
             [(figures.percent(speedup), "muted")] if speedup else [],
             [(str(len(session.branches)), "")],
             [(figures.dollars(usage.cost_usd), "")] if usage.cost_usd else [],

@@ -6,7 +6,7 @@ from kerneltui.policy.history import tunings, untuned
 from kerneltui.records.session import Branch, Idea, Session
 from kerneltui.records.strongest import EAGER
 from kerneltui.records.verdict import Outcome
-from kerneltui.tui.lines import Line, Span, toned
+from kerneltui.tui.lines import Line, Span, clip, measure, toned
 from kerneltui.tui.views import figures
 
 NAMED = 22  # the most room that a tuning's names get in a label
@@ -49,6 +49,17 @@ def short_name(form: str) -> str:
     """A form of PyTorch, for a narrow place."""
     first, *more = form.replace("torch.compile max-", "max-").removeprefix("torch.").split(" + ")
     return first + "+" * bool(more)
+
+
+def so_far(session: Session) -> Line:
+    """Follows a figure that may fall, since some forms of PyTorch are still to be timed."""
+    return [(" so far", "warn")] if session.strongest and not session.strongest.final else []
+
+
+def rival(session: Session, width: int) -> Line:
+    """A table's cell. The name gives way to the mark."""
+    mark = so_far(session)
+    return [*clip([(short_name(against(session)), "muted")], width - measure(mark)), *mark]
 
 
 def result(session: Session, branch: Branch) -> Line:

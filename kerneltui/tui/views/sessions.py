@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from kerneltui.policy.budget import usage_with_lost
-from kerneltui.policy.suite import best_speedup, score, suite_usage
+from kerneltui.policy.suite import best_speedup, rivals_are_timed, score, suite_usage
 from kerneltui.records.session import Session
 from kerneltui.records.suite import Suite
 from kerneltui.tui.lines import Line, paragraphs, plain
@@ -14,10 +14,11 @@ from kerneltui.tui.views.documents import Document
 from kerneltui.tui.views.table import Column
 
 MEMBERS = 40  # of a suite, in its preview
+RIVAL = 16  # cells
 COLUMNS = (
     Column("name", 16, stretch=True), Column("state", 9), Column("problem", 15, optional=4),
-    Column("device", 16, optional=2), Column("models", 18, optional=6), Column("rounds", 6, right=True),
-    Column("branches", 8, right=True, optional=4), Column("best", 6, right=True), Column("of", 9),
+    Column("device", 16, optional=2), Column("models", 18, optional=6), Column("rounds", 6, right=True, optional=2),
+    Column("branches", 8, right=True, optional=4), Column("best", 6, right=True), Column("of", RIVAL),
     Column("of eager", 8, right=True, optional=1),
     Column("tokens", 6, right=True, optional=5), Column("cost", 7, right=True, optional=3),
     Column("changed", 8, right=True),
@@ -47,7 +48,7 @@ def summarize(path: Path, session: Session, shipped: bool, source: Document) -> 
         [(str(session.finished_rounds), ""), (f"/{session.config.rounds}", "muted")],
         [(str(len(session.branches)), "")],
         nodes.result(session, best) if best else [],
-        [(nodes.short_name(nodes.against(session)), "muted")] if best else [],
+        nodes.rival(session, RIVAL) if best else [],
         [(figures.percent(best.speedup), "muted")] if best and best.speedup else [],
         [(figures.tokens(usage), "")] if usage.tokens else [],
         [(figures.dollars(usage.cost_usd), "")] if usage.cost_usd else [],
@@ -66,6 +67,7 @@ def summarize_suite(path: Path, suite: Suite, shipped: bool) -> Summary:
     else:
         eager, strongest = (check.speedup, check.speedup_strongest) if check else (None, None)
         rival = nodes.short_name(check.strongest) if check and check.strongest else ""
+    early = bool(strongest) and not (suite.workload or rivals_are_timed(suite))
     mark = "*" * (not suite.workload and suite_status.disturbed(suite))
     cells = [
         status.state(suite),
@@ -75,7 +77,7 @@ def summarize_suite(path: Path, suite: Suite, shipped: bool) -> Summary:
         [(str(sum(session.finished_rounds for session in sessions)), "")],
         [(str(sum(len(session.branches) for session in sessions)), "")],
         [(figures.percent(strongest or eager) + mark, "best bold")] if eager else [],
-        [(rival if strongest else "eager", "muted")] if eager else [],
+        [(rival if strongest else "eager", "muted"), (" so far" * early, "warn")] if eager else [],
         [(figures.percent(eager), "muted")] if eager else [],
         [(figures.tokens(usage), "")] if usage.tokens else [],
         [(figures.dollars(usage.cost_usd), "")] if usage.cost_usd else [],

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from kerneltui.policy.suite import check_is_current, projected_speedup, score, suite_usage
+from kerneltui.policy.suite import check_is_current, projected_speedup, rivals_are_timed, score, suite_usage
 from kerneltui.records.strongest import EAGER
 from kerneltui.records.suite import Suite
 from kerneltui.text import plural
@@ -63,7 +63,8 @@ def _run_gains(suite: Suite) -> list[Line]:
 def _scores(suite: Suite) -> list[Line]:
     eager = score(suite)
     lines = [[(f"{eager.correct} of {eager.problems}", "bold"), (" correct", "")]]
-    for name, result in (("the strongest", score(suite, strongest=True)), (EAGER, eager)):
+    rival = "the strongest" + " so far" * (not rivals_are_timed(suite))
+    for name, result in ((rival, score(suite, strongest=True)), (EAGER, eager)):
         if result.geomean and result.fast_1 is not None:
             faster = f", faster on {figures.percent(result.fast_1)}"
             mean = (figures.percent(result.geomean), "best bold" if len(lines) == 1 else "bold")
