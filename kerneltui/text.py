@@ -1,6 +1,7 @@
 """Reads text files as people save them, and keeps local paths out of messages."""
 
 import ast
+import codecs
 import os
 import re
 from pathlib import Path
@@ -29,6 +30,8 @@ def decode_source(data: bytes, name: str) -> str:
 
     if len(data) > MAX_SOURCE_BYTES:
         raise InputError(f"{name} is over 1 MB, the limit for a text file")
+    if data in (b"", codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):  # of these it would log a warning
+        return ""
     text = UnicodeDammit(data, user_encodings=["utf-8", "windows-1252"]).unicode_markup
     if text is None or "\0" in text:
         raise InputError(f"{name} is not a text file. If it is meant to be one, save it as UTF-8")

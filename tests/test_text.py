@@ -20,6 +20,11 @@ def test_text_is_the_same_however_it_was_saved(encoding, line_end):
     assert decode_source((mark + text).replace("\n", line_end).encode(encoding), "hint") == text
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_an_empty_file_is_empty_text_and_no_warning(encoding, caplog):
+    assert (decode_source("".encode(encoding), "settings.toml"), caplog.text) == ("", "")
+
+
 @settings(derandomize=True, max_examples=200, deadline=None)
 @given(st.text(st.characters(codec="utf-8", exclude_characters="\0\r\ufeff")))
 def test_utf_8_is_never_taken_for_anything_else(text):
