@@ -103,6 +103,18 @@ def test_a_backward_is_checked_across_a_range(target):
         assert "the gradient of" in only_even.reason
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("ranges", [{}, {"rows": (1, 40)}], ids=["one shape", "a range"])
+def test_the_keys_of_a_dictionary_are_checked(ranges):
+    def returning(key, code):
+        return re.sub(r"return (torch\.tanh\(x\).*|\w+\.apply\(.*)", rf"return {{'{key}': \1}}", code)
+
+    with Court("cpu", Problem("example", returning("hidden", PROBLEM), ranges=ranges), backward=True) as court:
+        right, wrong = (court.judge(returning(key, MODEL), CPU_KERNEL) for key in ("hidden", "logits"))
+    assert right.outcome == "correct", right.reason
+    assert wrong.outcome == "wrong" and "is named logits, and PyTorch's is named hidden" in wrong.reason
+
+
 HEADS = "torch.randn(2, 2, 64, 64).bfloat16()"
 REFERENCES = {
     "conv": problem(

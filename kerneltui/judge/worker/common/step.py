@@ -85,7 +85,8 @@ class Pass:
                 given[place] = tapped
             remaining = iter(given)
             inputs = map_tensors(lambda _: next(remaining), inputs)
-        self.outputs = output_leaves(forward(*inputs), device)
+        self.returned = forward(*inputs)
+        self.outputs = output_leaves(self.returned, device)
         self.ends = {f"output {place}": output for place, output in enumerate(self.outputs)}
         self.ends |= {f"input {place}": tensor for place, tensor in enumerate(given)}
 
@@ -133,6 +134,7 @@ class Step:
             if own in buffers
         }
         self.before_backward: Callable[[], object] = lambda: None
+        self.on_return: Callable[[object], object] = lambda _: None  # is shown what forward returned, not yet flat
 
     def __call__(self, *inputs: Any) -> list[torch.Tensor]:
         request: Request = inputs[-1]
@@ -160,6 +162,7 @@ class Step:
     def _run(self, first: Batch, request: Request, parameters: list[torch.nn.Parameter]) -> list[Pass]:
         schedule = request.plan.schedule
         one = Pass(self._forward, first, request.plan, self._device)
+        self.on_return(one.returned)
         self.before_backward()
         if schedule == "retained":
             _backward_twice(one, parameters)

@@ -4,6 +4,7 @@ import gc
 import random
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -39,6 +40,9 @@ class Caller:
         inputs, watch = tensors.unpack(nest, buffer), Watch(backend.device)
         request = request_in(inputs)
         source, context = self._inbox[: order.inputs.size], watch if order.watched else nullcontext()
+        names: list[str] = []
+        if request and order.watched:  # a step flattens what forward returns. No stand-in is watched
+            model = partial(model, on_return=lambda returned: names.extend(tensors.output_names(returned)))
         meter.calls = meter.nanoseconds = 0
         backend.start_clock(lambda: buffer.copy_(source), order.lead)  # the values arrive just before the clock starts
         with context:
@@ -61,7 +65,7 @@ class Caller:
         if trespass := watch.trespass() or _changed_input(slots, buffer, source, order):
             raise CandidateFault("wrong", f"memory: {trespass}")
         layouts = tensors.layouts_of(
-            outputs, [slot.view(buffer) for slot in slots], weights, tensors.output_names(result)
+            outputs, [slot.view(buffer) for slot in slots], weights, names or tensors.output_names(result)
         )
         self._hold(
             [output for output, layout in zip(outputs, layouts, strict=True) if not layout.shares],

@@ -33,14 +33,20 @@ class CandidateInstance:
         self._given = self._snapshot()
         self._kept = unused_copy(model, renewal.clone_weights)
 
-    def __call__(self, *inputs: Any, before_backward: Callable[[], object] = lambda: None, renew: bool = True) -> Any:
+    def __call__(
+        self,
+        *inputs: Any,
+        before_backward: Callable[[], object] = lambda: None,
+        on_return: Callable[[object], object] = lambda _: None,
+        renew: bool = True,
+    ) -> Any:
         """With a request after the inputs, it is a training step."""
         model = unused_copy(self._model, self._renewal.clone_weights) if renew and self.repacks else self._kept
         if not request_in(inputs):
             return model(*inputs)
         if not self._step or self._step[0] is not model:
             self._step = model, Step(model, self._device, names=self._names)
-        self._step[1].before_backward = before_backward
+        self._step[1].before_backward, self._step[1].on_return = before_backward, on_return
         try:
             return self._step[1](*inputs)
         except DetachedError as error:
