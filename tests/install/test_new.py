@@ -99,6 +99,26 @@ def test_scalars_nested_weights_tuples_and_reserved_names_reach_the_kernel():
     assert verdict["verdict"] == "wrong", verdict["reason"]
 
 
+@pytest.mark.parametrize("returns", [True, False])
+def test_a_starter_may_write_the_inputs_that_forward_updates(returns):
+    inputs = (TensorInfo("step", "3"), *(TensorInfo(name, "float32", (4,)) for name in ("key", "cache", "seen")))
+    baseline = Baseline(
+        Device("cpu", "any", ""),
+        "fp32",
+        "fp32",
+        0,
+        1,
+        1,
+        inputs=inputs,
+        outputs=inputs[1:2] * returns,
+        updated_inputs=(1, 2),
+    )
+    kernel, model = candidate_starter("p", baseline, "cpu").values()
+    assert "const float* key," in kernel and "    float* cache," in kernel and " cache,\n" in model
+    assert ("of out, and update cache, seen in place" if returns else "of cache, and update seen in place") in kernel
+    assert model.endswith("return out\n" if returns else "return None\n")
+
+
 @pytest.mark.skipif(not can_build("cuda"), reason="needs nvcc")
 async def test_a_cuda_starter_compiles_and_takes_what_its_model_passes():
     device = Device("cuda", "A100", "sm_80")

@@ -74,7 +74,8 @@ def candidate_starter(
     tensors = [(name, info) for name, info in inputs if info.shape is not None]
     weights = [(names.take(info.name), info) for info in baseline.weights]
     attributes = {name: re.sub(r"\.(\d+)\b", r"[\1]", f"self.{info.name}") for name, info in weights}
-    read = [argument for name, info in inputs for argument in _input(name, info, target)]
+    updated = [name for place, (name, _) in enumerate(tensors) if place in baseline.updated_inputs]
+    read = [argument for name, info in inputs for argument in _input(name, info, target, name in updated)]
     read += [
         _tensor(name, info, target, name if backward else attributes[name], info.name in baseline.updated_buffers)
         for name, info in weights
@@ -86,13 +87,17 @@ def candidate_starter(
         for axis in range(len(info.shape or ()))
     ]
 
-    def function(name: str, given: list[Argument], made: Named, rest: str) -> Function:
+    def function(name: str, given: list[Argument], made: Named, rest: str, in_place: Sequence[str] = ()) -> Function:
         written = [_tensor(name, info, target, name, writes=True) for name, info in made]
-        count = Argument("int64_t", "count", f"{written[0].name}.numel()", f"the elements of {written[0].name}")
+        first = written[0] if written else next(argument for argument in given if argument.name in in_place)
+        count = Argument("int64_t", "count", f"{first.name}.numel()", f"the elements of {first.name}")
         others = f", and the other {rest}" if written[1:] else ""
-        return Function(name, [*given, *written, *sizes, count], written[0], others)
+        others += (
+            f", and update {', '.join(more)} in place" if (more := [n for n in in_place if n != first.name]) else ""
+        )
+        return Function(name, [*given, *written, *sizes, count], first, others)
 
-    functions, halves = [function("forward", read, results, "outputs")], None
+    functions, halves = [function("forward", read, results, "outputs", updated)], None
     if backward:
         known_as = {f"input {place}": named for place, named in enumerate(tensors)}
         known_as |= {info.name: (name, info) for name, info in weights}
@@ -141,10 +146,10 @@ def _tensor(name: str, info: TensorInfo, target: TargetName, passed: str, writes
     return Argument(f"{'' if writes else 'const '}{element}*", name, passed, f"{info.dtype} {list(info.shape or ())}")
 
 
-def _input(name: str, info: TensorInfo, target: TargetName) -> Iterator[Argument]:
-    """A value that is neither a tensor nor a number stays in Python."""
+def _input(name: str, info: TensorInfo, target: TargetName, updated: bool) -> Iterator[Argument]:
+    """A value that is neither a tensor nor a number stays in Python. An update of a contiguous copy would be lost."""
     if info.shape is not None:
-        yield _tensor(name, info, target, f"{name}.contiguous()")
+        yield _tensor(name, info, target, name if updated else f"{name}.contiguous()", writes=updated)
     elif info.dtype in ("True", "False"):
         yield Argument("bool", name, name, info.dtype)
     elif re.fullmatch(r"-?(\d[\d.e+-]*|inf)", info.dtype):
