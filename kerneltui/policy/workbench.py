@@ -49,7 +49,10 @@ def switch_words(other: Verdict, yours: Verdict) -> str:
     """Of two correct verdicts."""
     assert other.timing and yours.timing
     gain = other.timing.speedup / yours.timing.speedup - 1
-    return f"{gain:+.0%}" if other.timing.beats(yours.timing) else "keep yours"
+    if other.timing.beats(yours.timing):
+        return f"{gain:+.0%}"
+    in_doubt = gain > 0 and (other.timing.disturbed or yours.timing.disturbed)  # their intervals are then too wide
+    return f"{gain:+.0%} (disturbed)" if in_doubt else "keep yours"
 
 
 def patience(config: SearchConfig, headless: bool) -> float:

@@ -12,13 +12,14 @@ from kerneltui.build.candidate import save_candidate
 from kerneltui.cli import cli
 from kerneltui.cli.common.suite_summary import overview, suite_json
 from kerneltui.control.own_kernels import own_kernels
+from kerneltui.policy.workbench import switch_words
 from kerneltui.records.candidate import Candidate
 from kerneltui.records.errors import InputError
 from kerneltui.search.options import EngineOptions
 from kerneltui.store.suites import read_suite
 from kerneltui.suite.create import create_suite
 from kerneltui.suite.engine import run_suite
-from tests.search.kit import KERNEL, MODEL, Doubles, code
+from tests.search.kit import KERNEL, MODEL, Doubles, code, correct
 from tests.suite.kit import Devices, asked, write_problems
 
 
@@ -39,6 +40,15 @@ def test_a_seed_finds_its_problem_or_asks_for_its_name():
     for seed, message in (("x=y", "The names are a, b"), ("c=mine/a", "The names are"), ("a=no", "does not exist")):
         with pytest.raises(InputError, match=message):
             found(seed)
+
+
+def test_a_gain_that_a_disturbance_hides_is_no_reason_to_keep_yours():
+    def noisy(speed, disturbed):
+        verdict = correct(speed)
+        return replace(verdict, timing=replace(verdict.timing, high_ms=9.0, disturbed=disturbed))
+
+    assert switch_words(noisy(4, "busy"), correct(1)) == "+300% (disturbed)"
+    assert switch_words(noisy(0.5, "busy"), correct(1)) == switch_words(noisy(1.1, ""), correct(1)) == "keep yours"
 
 
 async def test_a_suite_and_the_bank_say_whether_to_switch(endpoint, author, monkeypatch):
