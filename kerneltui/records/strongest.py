@@ -76,4 +76,8 @@ def strongest_words(strongest: Strongest | None) -> str:
 
 
 def rival_words(rival: Rival) -> str:
-    return f"{rival.name} {rival.time_ms:.4g} ms" if rival.time_ms else f"{rival.name} does not count: {rival.reason}"
+    """The share is what ranks it, since eager's time may have moved since the baseline."""
+    if not rival.time_ms:
+        return f"{rival.name} does not count: {rival.reason}"
+    share = f", {rival.eager_ms / rival.time_ms:.0%} of eager" if rival.eager_ms else ""
+    return f"{rival.name} {rival.time_ms:.4g} ms{share}"

@@ -115,7 +115,7 @@ class Comparison:
 
 def _at_equal_tokens(name: str, other: str, pairs: Sequence[curves.Pair]) -> Iterator[str]:
     ratio, both = curves.mean_ratio(pairs), sum(bool(pair.ratio) for pair in pairs)
-    said = f"{name} is {_times(ratio)} as fast as {other}" if ratio else f"{name} or {other} has no correct kernel"
+    said = f"{name} is {_times(ratio)} as fast as {other}" if ratio else f"{name} or {other} had no correct kernel yet"
     mean = f", as a geometric mean of {plural(both, 'problem')} that both solved" * (len(pairs) > 1 and both > 0)
     yield "\n" + line(f"at equal tokens, {said}{mean}")
     rows = [[p.problem, f"{p.tokens:,}", *map(_times, (p.speedup, p.other_speedup, p.ratio))] for p in pairs]
