@@ -122,7 +122,8 @@ def _notes(request: ExportRequest, check: EndToEnd | None, blocks: Sequence[Patc
         if check.speedup_strongest:
             against = f"{check.speedup_strongest:.2f}× the strongest PyTorch ({check.strongest}) and {against}"
         how = check.compiled and f", with {check.compiled} on the patched model"
-        notes = [f"End to end, a run took {check.time_ms:.4g} ms{how}: {against}", *_left_out(check)]
+        notes = [f"End to end, a run took {check.time_ms:.4g} ms{how}: {against}"]
+        notes += [*[f"That timing was disturbed: {check.disturbed}"] * bool(check.disturbed), *_left_out(check)]
     else:
         remedy = f". `kerneltui rejudge {request.suite.name}` does that" if request.suite else ""
         notes = [f"These kernels passed the judge block by block, and were not checked in the workload{remedy}"]

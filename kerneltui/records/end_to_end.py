@@ -46,6 +46,7 @@ class EndToEnd(Record):
     peak_bytes: int | None = None
     gpu_ms: float | None = None
     forms: tuple[FormRun, ...] = ()  # the workload as it is comes first
+    disturbed: str = ""  # what disturbed the timing, if anything did
 
     @property
     def kept(self) -> tuple[BlockOutcome, ...]:

@@ -51,3 +51,4 @@ class Findings(Record):
     peak_bytes: int | None = None
     gpu_ms: float | None = None
     forms: tuple[FormRun, ...] = ()
+    disturbed: str = ""

@@ -150,4 +150,5 @@ def _verdict(
         peak_bytes=findings.peak_bytes,
         gpu_ms=findings.gpu_ms,
         forms=findings.forms,
+        disturbed=findings.disturbed,
     )

@@ -12,7 +12,7 @@ from kerneltui.records.errors import InputError
 from kerneltui.workload.worker.check import forms, selection
 from kerneltui.workload.worker.check.answers import Answers
 from kerneltui.workload.worker.check.bench import Bench
-from kerneltui.workload.worker.check.clock import covered, is_faster
+from kerneltui.workload.worker.check.clock import covered, in_turn, is_faster
 from kerneltui.workload.worker.check.effects import Effects, errors_of
 
 MODEL = """\
@@ -214,3 +214,16 @@ def test_the_compiler_is_kept_out_of_a_caller_that_it_would_change(bench_of, mon
     assert found.notes == ("under torch.compile, layer fell back",)
     assert (found.strongest, found.strongest_ms, found.time_ms) == ("torch.compile of each block", 7, 5)
     assert found.compiled.endswith("torch.compiler.disable on the forward of .0")
+
+
+def test_a_timing_on_busy_cores_says_so_and_a_hidden_load_fails_nothing(bench_of, monkeypatch):
+    def hidden():
+        raise PermissionError
+
+    bench, busy = bench_of(FORWARD), iter(range(0, 10**6, 1000))
+    monkeypatch.setattr("kerneltui.workload.worker.check.clock._MOST_ROUNDS", 1)
+    monkeypatch.setattr("kerneltui.hardware.cpu.busy_seconds", lambda: next(busy))
+    in_turn(bench, [bench.copy()])
+    assert bench.disturbed.startswith("other processes used")
+    monkeypatch.setattr("kerneltui.hardware.cpu.busy_seconds", hidden)
+    assert in_turn(bench, [bench.copy()])[0] and not bench.disturbed

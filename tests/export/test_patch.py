@@ -293,7 +293,9 @@ def test_it_holds_no_tensor(place):
 
 async def test_a_suites_patch_holds_what_its_check_kept(tmp_path, new_search):
     async def written(*blocks, verdict="correct"):
-        check = EndToEnd(verdict, "no reason", 1.0, 2.0, 2.0, "torch.compile", 1.5, 1.5, blocks=blocks)
+        check = EndToEnd(
+            verdict, "no reason", 1.0, 2.0, 2.0, "torch.compile", 1.5, 1.5, blocks=blocks, disturbed="busy"
+        )
         return await export("patch", [search.file, other.file], tmp_path, suite=SuiteSource("mine", check))
 
     other = await new_search()
@@ -308,7 +310,12 @@ async def test_a_suites_patch_holds_what_its_check_kept(tmp_path, new_search):
         with pytest.raises(InputError, match="did not search a block"):
             await written(BlockOutcome(other.file.name, "b1"))
         said = await written(BlockOutcome(search.file.name, "b1"), out)
-    for words in ("1.50× the strongest PyTorch (torch.compile)", "left out: it does not help", "holds b1"):
+    for words in (
+        "1.50× the strongest PyTorch (torch.compile)",
+        "left out: it does not help",
+        "holds b1",
+        "was disturbed: busy",
+    ):
         assert words in said
         assert words in (tmp_path / "mine" / "README.md").read_text()
     assert [path.name for path in (tmp_path / "mine" / "blocks").glob("*/")] == ["affine"]

@@ -100,7 +100,8 @@ def list_row(path: Path, suite: Suite) -> list[object]:
         figures = [f"{check.speedup_strongest:.0%} of {check.strongest}", _percent(check.speedup)]
     else:
         figures = ["-", _percent(check.speedup if check else None)]
-    figures[1] += " (disturbed)" * (not suite.workload and any(map(best_is_disturbed, suite.sessions.values())))
+    in_mean = not suite.workload and any(map(best_is_disturbed, suite.sessions.values()))
+    figures[1] += " (disturbed)" * bool(in_mean or (check and check.disturbed))
     state = "shipped" if is_shipped(path) else suite.state
     return [path.stem, f"suite: {subject(suite)}", device_name(suite), state, rounds, *figures]
 
@@ -138,6 +139,7 @@ def _gain(path: Path, suite: Suite) -> Iterator[str]:
         times = f"{check.time_ms:.4g} ms against {check.reference_ms:.4g}"
         how = check.compiled and f", with {check.compiled} on the patched model"
         yield f"end to end: {strongest}{check.speedup:.2f}× the workload as it is, {times}{how}"
+        yield from [f"  that timing was disturbed: {check.disturbed}"] * bool(check.disturbed)
         runs = [FormRun("patched", check.time_ms, check.peak_bytes, check.gpu_ms), *check.forms] if check.forms else []
         for run in runs:
             busy = f", of which the GPU works {run.gpu_ms:.4g}" if run.gpu_ms else ""
@@ -159,9 +161,10 @@ def _scores(suite: Suite) -> Iterator[str]:
     eager = policy.score(suite)
     yield f"{eager.correct} of {eager.problems} correct ({eager.correct / eager.problems:.0%})"
     rival = "the strongest PyTorch" + " so far" * (not policy.rivals_are_timed(suite))
+    doubt = ", disturbed" * any(map(best_is_disturbed, suite.sessions.values()))
     for against, score in ((rival, policy.score(suite, strongest=True)), ("eager", eager)) if eager.correct else ():
         if score.geomean:
-            yield f"against {against}: {score.fast_1:.0%} are faster, geometric mean {score.geomean:.2f}×"
+            yield f"against {against}: {score.fast_1:.0%} are faster, geometric mean {score.geomean:.2f}×{doubt}"
         else:
             yield "against the strongest PyTorch: not measured yet"
 

@@ -54,6 +54,7 @@ def _run_gains(suite: Suite) -> list[Line]:
         found.append((f", {figures.percent(check.speedup)} of eager", "muted"))
     else:
         found = [(figures.percent(check.speedup), "best bold"), (" of eager", "")]
+    found += [(", disturbed", "warn")] * bool(check and check.disturbed)
     hope += [(", disturbed", "warn")] * disturbed(suite)
     stale = check and check.verdict != "failed" and not check_is_current(suite)
     label = ("measured with earlier kernels ", "warn") if stale else ("measured ", "muted")

@@ -34,6 +34,7 @@ class Bench:
             raise InputError(f"get_model() must return a torch.nn.Module, and returned a {type(self.model).__name__}")
         self.device = torch.device(target)
         self.warm: WeakKeyDictionary[torch.nn.Module, float] = WeakKeyDictionary()  # the milliseconds of a run
+        self.disturbed = ""  # what disturbed the latest timing, if anything did. It is known only on the CPU
         self.generates = hasattr(self.model, "generation_config")  # until a run shows that it calls no generate()
         self._saved = {name: self.kept(weight) for name, weight in weights_of(self.model).items()}
 

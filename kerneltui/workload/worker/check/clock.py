@@ -4,13 +4,15 @@ import itertools
 import math
 import statistics
 import time
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 
+import psutil
 import torch
 from torch._C._autograd import DeviceType
 from torch.profiler import ProfilerActivity
 
+from kerneltui.judge.worker.timing.medians import Lookout
 from kerneltui.workload.worker.check.bench import Bench
 
 _WARM_UPS = 3  # a compiled CUDA graph is warmed up, captured and replayed
@@ -28,6 +30,17 @@ def _milliseconds(bench: Bench, model: torch.nn.Module) -> float:
     return (time.perf_counter() - started) * 1000
 
 
+@contextmanager
+def _looking_out(bench: Bench) -> Iterator[None]:
+    """It only informs, so a machine that hides its load fails no check."""
+    lookout, bench.disturbed = None, ""
+    with suppress(OSError, psutil.Error):
+        lookout = None if bench.on_gpu else Lookout(None, [psutil.Process()])
+    yield
+    with suppress(OSError, psutil.Error):
+        bench.disturbed = lookout.disturbance() if lookout else ""
+
+
 def in_turn(
     bench: Bench, models: Sequence[torch.nn.Module], longer: int = 1, only_rank: bool = False
 ) -> list[list[float]]:
@@ -37,7 +50,7 @@ def in_turn(
             bench.warm[model] = min(_milliseconds(bench, model) for _ in range(_WARM_UPS))
     repeats = min(20, math.ceil(_TURN_SECONDS * 1000 / max(bench.warm[model] for model in models)))
     times: list[list[float]] = [[] for _ in models]
-    with bench.alone():
+    with bench.alone(), _looking_out(bench):
         end = time.monotonic() + _SECONDS * longer
         for done in range(_MOST_ROUNDS * longer):
             clear = done >= _CLEAR_ROUNDS and _apart(times)

@@ -164,6 +164,7 @@ class _Contest:
             peak_bytes=peak_bytes,
             gpu_ms=gpu_ms(bench, ours.model),
             forms=(plain, *self.runs.values()),
+            disturbed=bench.disturbed,
         )
 
 

@@ -96,7 +96,8 @@ def select(bench: Bench, answers: Answers, patch: Patch, names: Sequence[str]) -
         idle = [name for name in kept if not (is_faster(ours, rivals[name]) and is_faster(ours, plain))]
         if not idle:
             times = statistics.median(plain), statistics.median(ours)
-            return Findings(times[0], answers.reference_error, found, times[1], together.error, notes=answers.notes)
+            findings = Findings(times[0], answers.reference_error, found, times[1], together.error)
+            return replace(findings, notes=answers.notes, disturbed=bench.disturbed)
         worst = min(idle, key=lambda name: speedup(ours, rivals[name]))
         times = statistics.median(ours), statistics.median(rivals[worst])
         tie = ", which is a tie" if times[0] < times[1] else ""
