@@ -1,5 +1,7 @@
 """Triton under the real judge: on a GPU, and in Triton's interpreter where there is none."""
 
+import zlib
+
 import pytest
 
 from kerneltui import paths
@@ -27,21 +29,25 @@ def court(target):
         yield court
 
 
-def compiled():
-    return {path.name for path in (paths.cache_dir() / "triton").glob("*")}
+def compiled(holding=b""):
+    files = (paths.cache_dir() / "triton").glob("?" * 64)
+    return {path.name for path in files if holding in zlib.decompress(path.read_bytes())}
 
 
 def test_a_kernel_is_correct_and_its_next_branch_compiles_nothing(court):
-    verdict = court.judge(model(CALL), KERNEL)
+    source = KERNEL.replace("rows", "lone_rows")  # tests in other processes fill the same cache
+    verdict = court.judge(model(CALL), source)
     assert (verdict.outcome, verdict.reason) == ("correct", ""), verdict
     if court.target == "cuda":
         (kernel,) = verdict.kernels
-        assert (kernel.name, kernel.own, kernel.block, kernel.spill_bytes) == ("rows", True, (128, 1, 1), 0), kernel
+        assert (kernel.name, kernel.own, kernel.block, kernel.spill_bytes) == ("lone_rows", True, (128, 1, 1), 0), (
+            kernel
+        )
         assert kernel.registers and verdict.own_share == 1 and verdict.timing.time_ms < 0.1, verdict
-        before = compiled()
-        assert len(before) >= 3  # the driver's module, a launcher and the kernel
-        verdict = court.judge(model(CALL), f"# Another idea\n\n{KERNEL}")
-        assert verdict.outcome == "correct" and compiled() == before, verdict
+        before = compiled(b"lone_rows")
+        assert len(before) == 1 and len(compiled()) >= 3  # the driver's module, a launcher and the kernel
+        verdict = court.judge(model(CALL), f"# Another idea\n\n{source}")
+        assert verdict.outcome == "correct" and compiled(b"lone_rows") == before, verdict
 
 
 def test_one_file_with_autotune_is_checked_at_each_configuration(court):

@@ -7,11 +7,13 @@ import pytest
 from kerneltui.build.candidate import save_candidate
 from kerneltui.control.create import ModelNeededError
 from kerneltui.control.resume import set_models
+from kerneltui.hardware.targets import TARGETS
 from kerneltui.policy.workbench import patience
 from kerneltui.records import events as ev
 from kerneltui.records.candidate import Candidate
 from kerneltui.records.config import SearchConfig
 from kerneltui.records.errors import InputError
+from kerneltui.search import evaluation
 from kerneltui.store.file import SessionFile
 from tests.search.kit import KERNEL, MODEL
 
@@ -31,6 +33,13 @@ async def test_a_script_gets_its_kernel_judged_and_tuned_and_does_not_wait(bench
     assert (session.state, session.reason) == ("done", "your kernels are judged")
     assert [branch.kind for branch in session.branches.values()] == ["seed", "tune", "tune"]
     assert session.branches[session.best].source.tune == {"TILE": "4"}
+
+
+async def test_on_a_card_the_fastest_setting_is_profiled(bench, monkeypatch):
+    search = await bench("tune: TILE = 1, 2")
+    monkeypatch.setattr(evaluation, "TARGETS", {"cpu": TARGETS["cuda"]})
+    session = await search.run()
+    assert [branch.counters for branch in session.branches.values()] == [None, {"DRAM throughput": "41%"}]
 
 
 async def test_it_waits_after_a_wrong_kernel_takes_the_next_and_searches_once_it_has_a_model(bench, endpoint):
