@@ -1,8 +1,7 @@
 """A suite's decisions and figures: whose turn it is, what the turn may spend, and what has been gained. Pure."""
 
-import math
 import statistics
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from msgspec.structs import replace
 
@@ -154,6 +153,16 @@ def _best(session: Session | None) -> Verdict | None:
     return session.branches[session.best].verdict if session and session.best else None
 
 
+def best_is_disturbed(session: Session | None) -> bool:
+    verdict = _best(session)
+    return bool(verdict and verdict.timing and verdict.timing.disturbed)
+
+
+def any_best_is_disturbed(sessions: Mapping[str, Session]) -> bool:
+    """If so, a geometric mean or a projection from them is too."""
+    return any(map(best_is_disturbed, sessions.values()))
+
+
 def best_speedup(suite: Suite, name: str, strongest: bool = False) -> float | None:
     """Over eager, or over the strongest PyTorch once that is measured."""
     session = suite.sessions.get(name)
@@ -198,12 +207,8 @@ def _score(problems: int, correct: Sequence[float | None]) -> Score:
     known = [speedup for speedup in correct if speedup]
     if len(known) < len(correct) or not problems:
         return Score(problems, len(correct), None, None)
-    return Score(problems, len(correct), sum(speedup > 1 for speedup in known) / problems, _geomean(known))
-
-
-def _geomean(values: Iterable[float]) -> float | None:
-    logs = [math.log(value) for value in values]
-    return math.exp(statistics.fmean(logs)) if logs else None
+    geomean = statistics.geometric_mean(known) if known else None
+    return Score(problems, len(correct), sum(speedup > 1 for speedup in known) / problems, geomean)
 
 
 def refusal_of(suite: Suite, name: str) -> str:

@@ -4,6 +4,7 @@ import contextlib
 import difflib
 import itertools
 import re
+from collections.abc import Container
 from pathlib import Path
 
 from kerneltui import paths
@@ -91,8 +92,13 @@ def new_path(name: str, folder: Path | None = None, suffix: str = paths.SESSION_
 
 def free_name(problem: str, hide_shipped: bool = False) -> str:
     """The problem's name, numbered where a session or a suite already has it."""
-    stem = re.sub(r"[^\w.+-]+", "-", problem).strip(".+-")[:80] or "search"
     taken = {path.stem for path in all_paths() if not (hide_shipped and is_shipped(path))}
+    return name_apart(problem, taken, "search")
+
+
+def name_apart(wanted: str, taken: Container[str], otherwise: str) -> str:
+    """`wanted` as a file can be named, and numbered if that is taken. `otherwise` serves if nothing of it is left."""
+    stem = re.sub(r"[^\w.+-]+", "-", wanted).strip(".+-")[:80] or otherwise
     numbered = (f"{stem}-{number}" for number in itertools.count(2))
     return next(name for name in itertools.chain([stem], numbered) if name not in taken)
 

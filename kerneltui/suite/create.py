@@ -1,8 +1,6 @@
 """Creates a suite and its sessions, from problems or from a workload. No engine is started."""
 
 import asyncio
-import itertools
-import re
 import secrets
 import shutil
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
@@ -110,7 +108,7 @@ async def create_suite(
     async with _drafted(new, "suite", check) as draft:
         named: dict[str, Given] = {}
         for given in await asyncio.to_thread(read_problems, specs, new, confirm):
-            named[_free(given.name, set(named))] = given
+            named[catalog.name_apart(given.name, named, "problem")] = given
         draft.take_seeds(list(named))
         for name, given in named.items():
             member, backward = Member(name, reason=given.refusal), draft.settled.config.backward
@@ -125,12 +123,6 @@ async def create_suite(
         _require_a_search(draft.members, "problem")
         await draft.finish()
     return draft.path
-
-
-def _free(name: str, taken: set[str]) -> str:
-    stem = re.sub(r"[^\w.+-]+", "-", name).strip(".+-")[:80] or "problem"
-    numbered = (f"{stem}-{number}" for number in itertools.count(2))
-    return next(one for one in itertools.chain([stem], numbered) if one not in taken)
 
 
 def _require_a_search(members: Sequence[Member], noun: str) -> None:

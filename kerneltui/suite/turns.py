@@ -141,7 +141,7 @@ class Turns:
             try:
                 ending = one.task.result()
             except KerneltuiError as error:
-                ending = Ending("stopped", "error", str(error), error.exit_status)
+                ending = Ending.after(error)
             self._starved.pop(name, None)
             self.errors.pop(name, None)
             if ending.cause == "budget":

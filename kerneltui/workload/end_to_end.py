@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Sequence
-from contextlib import AsyncExitStack
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -60,8 +59,7 @@ async def _best_blocks(sessions: Sequence[Path]) -> tuple[list[PatchBlock], list
     others = []
     for path in sessions:
         try:
-            async with AsyncExitStack() as stack:
-                file = await stack.enter_async_context(await SessionFile.open(path, writable=False))
+            async with await SessionFile.open(path, writable=False) as file:
                 if not (session := await file.load()).best:
                     raise InputError("its search found no correct kernel")
                 blocks.append(await patch_block(await choose_branch(file, session, None), blocks))

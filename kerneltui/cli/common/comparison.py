@@ -11,7 +11,7 @@ from kerneltui.cli.common.summary import read_session
 from kerneltui.cli.common.text import line, plot_lines, table_lines
 from kerneltui.export.plot import MARKS, Plot, fast_p_plot, tokens_plot
 from kerneltui.policy import curves
-from kerneltui.policy.suite import score
+from kerneltui.policy.suite import any_best_is_disturbed, score
 from kerneltui.records.errors import InputError
 from kerneltui.records.session import Session
 from kerneltui.records.suite import Suite
@@ -45,7 +45,7 @@ class Arm:
             "steered": "operator" in origins or any(one.cuts or one.rules for one in all_),
             "tokens estimated": any(one.usage.estimated for one in all_),
             "outdated": any(verdict.outdated for verdict in bests),
-            "disturbed": any(verdict.timing and verdict.timing.disturbed for verdict in bests),
+            "disturbed": any_best_is_disturbed(self.sessions),
         }
         return [words for words, holds in facts.items() if holds]
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import msgspec
 
-from kerneltui.cli.common.summary import best_is_disturbed, spending, usage_json
+from kerneltui.cli.common.summary import spending, usage_json
 from kerneltui.cli.common.text import line, plot_lines, shell_name, table_lines
 from kerneltui.policy import curves
 from kerneltui.policy import suite as policy
@@ -76,7 +76,7 @@ def _member_json(suite: Suite, name: str) -> dict[str, object]:
         "seed": session and session.seed,
         "speedup_seed": gain_over_yours(session),
         "strongest_final": bool(session and session.all_rivals_timed),
-        "disturbed": bool(session and best_is_disturbed(session)),
+        "disturbed": policy.best_is_disturbed(session),
         "usage": usage_json(_usage(suite, name)),
     }
 
@@ -100,7 +100,7 @@ def list_row(path: Path, suite: Suite) -> list[object]:
         figures = [f"{check.speedup_strongest:.0%} of {check.strongest}", _percent(check.speedup)]
     else:
         figures = ["-", _percent(check.speedup if check else None)]
-    in_mean = not suite.workload and any(map(best_is_disturbed, suite.sessions.values()))
+    in_mean = not suite.workload and policy.any_best_is_disturbed(suite.sessions)
     figures[1] += " (disturbed)" * bool(in_mean or (check and check.disturbed))
     state = "shipped" if is_shipped(path) else suite.state
     return [path.stem, f"suite: {subject(suite)}", device_name(suite), state, rounds, *figures]
@@ -161,7 +161,7 @@ def _scores(suite: Suite) -> Iterator[str]:
     eager = policy.score(suite)
     yield f"{eager.correct} of {eager.problems} correct ({eager.correct / eager.problems:.0%})"
     rival = "the strongest PyTorch" + " so far" * (not policy.rivals_are_timed(suite))
-    doubt = ", disturbed" * any(map(best_is_disturbed, suite.sessions.values()))
+    doubt = ", disturbed" * policy.any_best_is_disturbed(suite.sessions)
     for against, score in ((rival, policy.score(suite, strongest=True)), ("eager", eager)) if eager.correct else ():
         if score.geomean:
             yield f"against {against}: {score.fast_1:.0%} are faster, geometric mean {score.geomean:.2f}×{doubt}"
@@ -198,7 +198,7 @@ def _row(suite: Suite, name: str, seeded: bool) -> list[object]:
         f"{tokens:,}" if (tokens := _usage(suite, name).tokens) else "-",
         _percent(policy.best_speedup(suite, name, strongest=True))
         + (so_far(session.strongest) if session and session.best else ""),
-        _percent(policy.best_speedup(suite, name)) + " (disturbed)" * bool(session and best_is_disturbed(session)),
+        _percent(policy.best_speedup(suite, name)) + " (disturbed)" * policy.best_is_disturbed(session),
         *[against_yours(session) or "-"] * seeded,
         line(": ".join(filter(None, [member.session, note])), 200),
     ]

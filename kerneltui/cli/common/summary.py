@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from kerneltui.policy.budget import usage_with_lost
+from kerneltui.policy.suite import best_is_disturbed
 from kerneltui.policy.workbench import gain_over_yours
 from kerneltui.problem.ranges import judged_ranges
 from kerneltui.records.models import Usage
@@ -20,11 +21,6 @@ async def read_session(path: Path) -> Session:
 def spending(usage: Usage) -> str:
     cost = "" if usage.cost_usd is None else f", ${usage.cost_usd:.2f}"
     return f"{'about ' if usage.estimated else ''}{usage.tokens:,} tokens{cost}"
-
-
-def best_is_disturbed(session: Session) -> bool:
-    verdict = session.branches[session.best].verdict if session.best else None
-    return bool(verdict and verdict.timing and verdict.timing.disturbed)
 
 
 def summary_json(name: str, session: Session) -> dict[str, object]:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from kerneltui.policy.budget import usage_with_lost
-from kerneltui.policy.suite import best_speedup, rivals_are_timed, score, suite_usage
+from kerneltui.policy.suite import any_best_is_disturbed, best_speedup, rivals_are_timed, score, suite_usage
 from kerneltui.records.session import Session
 from kerneltui.records.suite import Suite
 from kerneltui.tui.lines import Line, paragraphs, plain
@@ -68,7 +68,7 @@ def summarize_suite(path: Path, suite: Suite, shipped: bool) -> Summary:
         eager, strongest = (check.speedup, check.speedup_strongest) if check else (None, None)
         rival = nodes.short_name(check.strongest) if check and check.strongest else ""
     early = bool(strongest) and not (suite.workload or rivals_are_timed(suite))
-    mark = "*" * (not suite.workload and suite_status.disturbed(suite))
+    mark = "*" * (not suite.workload and any_best_is_disturbed(suite.sessions))
     cells = [
         status.state(suite),
         [(suite_status.subject(suite), "")],

@@ -2,13 +2,20 @@
 
 from collections import Counter
 
-from kerneltui.policy.suite import check_is_current, projected_speedup, rivals_are_timed, score, suite_usage
+from kerneltui.policy.suite import (
+    any_best_is_disturbed,
+    check_is_current,
+    projected_speedup,
+    rivals_are_timed,
+    score,
+    suite_usage,
+)
 from kerneltui.records.strongest import EAGER
 from kerneltui.records.suite import Suite
 from kerneltui.text import plural
 from kerneltui.tui.keys import Keymap
 from kerneltui.tui.lines import Line, clip, flow, join, measure, spread
-from kerneltui.tui.views import figures, members, nodes, status
+from kerneltui.tui.views import figures, members, status
 
 
 def subject(suite: Suite) -> str:
@@ -55,7 +62,7 @@ def _run_gains(suite: Suite) -> list[Line]:
     else:
         found = [(figures.percent(check.speedup), "best bold"), (" of eager", "")]
     found += [(", disturbed", "warn")] * bool(check and check.disturbed)
-    hope += [(", disturbed", "warn")] * disturbed(suite)
+    hope += [(", disturbed", "warn")] * any_best_is_disturbed(suite.sessions)
     stale = check and check.verdict != "failed" and not check_is_current(suite)
     label = ("measured with earlier kernels ", "warn") if stale else ("measured ", "muted")
     return [[("projected ", "muted"), *hope], [label, *found]]
@@ -70,13 +77,8 @@ def _scores(suite: Suite) -> list[Line]:
             faster = f", faster on {figures.percent(result.fast_1)}"
             mean = (figures.percent(result.geomean), "best bold" if len(lines) == 1 else "bold")
             lines.append([("geomean ", "muted"), mean, (f" of {name}", ""), (faster, "muted")])
-    lines[-1] += [(", disturbed", "warn")] * disturbed(suite)
+    lines[-1] += [(", disturbed", "warn")] * any_best_is_disturbed(suite.sessions)
     return [join(lines[:2], "   "), *lines[2:]]
-
-
-def disturbed(suite: Suite) -> bool:
-    """Whether a timing in its geometric mean or its projection was."""
-    return any(nodes.disturbed(one.branches[one.best]) for one in suite.sessions.values() if one.best)
 
 
 def tally(suite: Suite) -> Line:
