@@ -1,6 +1,7 @@
 """Drives the app with Textual's Pilot, and reads its screen as text."""
 
 import asyncio
+import inspect
 import time
 from contextlib import asynccontextmanager
 
@@ -12,8 +13,9 @@ from kerneltui.tui.app import KernelApp
 
 
 async def eventually(condition, explain=lambda: "", seconds=60):
+    """`condition` may be a coroutine function, as one that reads the session file is."""
     deadline = time.monotonic() + seconds
-    while not (result := condition()):
+    while not (result := await condition() if inspect.iscoroutinefunction(condition) else condition()):
         assert time.monotonic() < deadline, f"it never came true\n{explain()}"
         await asyncio.sleep(0.02)
     return result

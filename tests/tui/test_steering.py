@@ -55,8 +55,15 @@ async def test_the_gate_shows_the_plan_and_reports_presence(live):
     async with cockpit(live.file.path, (80, 24)) as ui:
         await live.file.append(ev.StateChanged("waiting"), ev.GateChanged(deadline=time.time() + 300))
         await ui.sees("Round 2 in ", "any key holds it", f"seeds {ui.session.best}", "4 ideas, 8 branches", "$0.")
-        assert await live.file.last_key() == 0
         before = time.time()
+
+        async def watched_without_a_key():
+            return await live.file.last_key() == 0
+
+        async def key_reported():
+            return await live.file.last_key() >= before
+
+        await ui.until(watched_without_a_key)
         await ui.press("w")
         await ui.fill(ideas="0")
         await ui.press("enter")
@@ -66,8 +73,7 @@ async def test_the_gate_shows_the_plan_and_reports_presence(live):
         await ui.press("enter")
         await ui.sees("/2.0M tok")
         assert (await live.file.events())[-1].event == ev.Configured({"ideas": 6, "max_tokens": 2_000_000})
-        await ui.until(lambda: ui.app.feed._marked > before)
-        assert await live.file.last_key() >= before
+        await ui.until(key_reported)
         await ui.press("space")
         await ui.until(lambda: ui.session.gate_passed)
     assert await live.file.last_key() is None
