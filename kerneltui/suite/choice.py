@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Mapping, Sequence
 
 from kerneltui.records.errors import InputError
-from kerneltui.workload.blocks import NOT_NAMED, Block, holds, overlap
+from kerneltui.workload.blocks import NOT_NAMED, Block, encloses, overlap
 
 LEAST_GAIN = 0.02  # of the whole run's time; a search for less would not show in the end-to-end check
 MOST_BLOCKS = 8
@@ -52,8 +52,7 @@ def _outermost_first(block: Block) -> tuple[bool, int, float]:
 def _layers_suffice(block: Block, layers: Sequence[Block]) -> bool:
     inside: list[Block] = []
     for layer in layers:
-        within = overlap(block, layer) and any(holds(outer, path) for outer in block.modules for path in layer.modules)
-        if within and gain(layer) >= LEAST_GAIN and not any(overlap(layer, other) for other in inside):
+        if encloses(block, layer) and gain(layer) >= LEAST_GAIN and not any(overlap(layer, it) for it in inside):
             inside.append(layer)
     return sum(map(gain, inside)) >= LAYERS_SUFFICE * gain(block)
 

@@ -26,6 +26,7 @@ class Block(Record, rename={"class_name": "class"}):
     most_gain: float = 1.0  # the whole run's speedup with this block at its floor
     shapes: tuple[str, ...] = ()
     leaf: bool = False  # it has no submodule
+    within: tuple[str, ...] | None = None  # the blocks in whose calls any of its own are made, if that is known
 
     @property
     def backward(self) -> bool:
@@ -50,12 +51,12 @@ class ProfileRequest(Record):
 NOT_NAMED = "--block does not name it"
 
 
-def holds(outer: str, inner: str) -> bool:
-    """Whether the module at one path is, or contains, the one at another."""
-    return outer in ("", inner) or inner.startswith(f"{outer}.")
+def encloses(outer: Block, inner: Block) -> bool:
+    if inner.within is not None:
+        return outer.name in inner.within
+    return any(a in ("", b) or b.startswith(f"{a}.") for a in outer.modules for b in inner.modules)
 
 
 def overlap(one: Block, other: Block) -> bool:
-    """Whether a kernel for one may do some of the other's work. An encoder's forward can be a part of a prefill."""
-    apart = {one.phase, other.phase} == {"prefill", "decode"} or one.backward != other.backward
-    return not apart and any(holds(a, b) or holds(b, a) for a in one.modules for b in other.modules)
+    """Whether a kernel for one would do some of the other's work."""
+    return encloses(one, other) or encloses(other, one)

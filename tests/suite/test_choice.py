@@ -1,4 +1,5 @@
 import pytest
+from msgspec.structs import replace
 
 from kerneltui.records.errors import InputError
 from kerneltui.suite.choice import MOST_BLOCKS, choose_blocks, named_blocks
@@ -12,6 +13,11 @@ ENCODER = [
     block("attention", [f"{layer}.attention" for layer in LAYERS], 0.5),
     block("embeddings", ["embeddings"], 0.08),
     block("pooler", ["pooler"], 0.01, leaf=True),
+]
+GENERATION = [
+    replace(block(f"{name}_{phase}", paths, share * part, name, phase), within=(f"model_{phase}",) * (name != "model"))
+    for phase, share in (("decode", 0.7), ("prefill", 0.2))
+    for name, paths, part in (("model", [""], 1.0), ("layer", LAYERS, 0.9))
 ]
 
 
@@ -35,12 +41,12 @@ def test_the_parts_stand_in_for_a_layer_that_cannot_be_cut_out():
 
 
 def test_decoding_takes_the_whole_step_and_prefill_its_layers():
-    blocks = [
-        block(f"{name}_{phase}", paths, share * part, name, phase)
-        for phase, share in (("decode", 0.8), ("prefill", 0.2))
-        for name, paths, part in (("model", [""], 1.0), ("layer", LAYERS, 0.9))
-    ]
-    assert chosen(choose_blocks(blocks, {})) == ["layer_prefill", "model_decode"]
+    assert chosen(choose_blocks(GENERATION, {})) == ["layer_prefill", "model_decode"]
+
+
+def test_an_encoder_that_runs_outside_the_step_is_searched_beside_it():
+    encoder = replace(block("encoder_layer", ["source.0", "source.1"], 0.1), within=())
+    assert chosen(choose_blocks([*GENERATION, encoder], {})) == ["encoder_layer", "layer_prefill", "model_decode"]
 
 
 def test_small_layers_do_not_displace_the_block_that_has_the_time():

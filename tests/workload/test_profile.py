@@ -15,7 +15,6 @@ from kerneltui import paths
 from kerneltui.cli.profile import fitted_table
 from kerneltui.problem.source import load_problem
 from kerneltui.records.errors import InputError
-from kerneltui.workload.blocks import Block, overlap
 from kerneltui.workload.profile import profile
 from kerneltui.workload.source import load_workload, shipped_workloads
 from kerneltui.workload.worker.survey import survey
@@ -58,6 +57,7 @@ def test_a_profile_groups_calls_and_writes_problems_that_a_patch_can_use(blocks,
     decode = blocks["layer_decode"]
     assert (decode["class"], decode["phase"], decode["calls"]) == ("Layer", "decode", 9)
     assert decode["modules"] == ["0.0", "0.1", "0.2"]
+    assert decode["within"] == []
     shares = [block["share"] for block in blocks.values()]
     assert shares == sorted(shares, reverse=True)
     assert 0 < sum(shares) <= 1
@@ -194,16 +194,6 @@ def test_a_workload_is_read_without_running_it(tmp_path):
     (tmp_path / "work.py").write_text("raise SystemExit\ndef get_model(): ...\n")
     with pytest.raises(InputError, match=r"lacks run\(model\)"):
         load_workload(str(tmp_path / "work.py"))
-
-
-def test_blocks_overlap_when_one_holds_the_other_in_the_same_work():
-    def block(path, phase="decode"):
-        return Block("b", "B", (path,), phase, 1, 0.5, None, None)
-
-    assert overlap(block(""), block("layers.1"))
-    assert overlap(block("layers.1.mlp", "forward"), block("layers.1"))
-    assert not overlap(block("layers.1"), block("layers.10"))
-    assert not overlap(block("layers.1"), block("layers.1", "prefill"))
 
 
 def test_one_pass_that_fills_its_own_cache_is_no_decoding():

@@ -57,6 +57,7 @@ class Describer:
         self.homes: dict[str, None] = {}  # the modules that define the classes met so far
         self._numbers: dict[int, int] = {}  # by id
         self._depth = 0
+        self._in_own_entry = False
 
     def integer(self, value: int, path: str) -> Template:
         return value
@@ -120,15 +121,22 @@ class Describer:
         if kind not in (list, *MAPPINGS.values()) and not _is_plain_object(value):
             return self.other(value, path)
         self.note(value)
-        if in_cache and self.index is not None and _has_an_entry_for_each_layer(value):
+        if in_cache and self.index is not None and not self._in_own_entry and _has_an_entry_for_each_layer(value):
             self.owned.add(len(self.nodes) - 1)
-            own = self.describe(value[self.index], path) if has_own(value, self.index) else ABSENT
-            return f"own {kind.__name__}", own
+            return f"own {kind.__name__}", self._own_entry(value, path)
         if kind is list:
             return "list", self._items(value, path, in_cache)
         if isinstance(value, dict):
             return "dict" if kind is dict else "ordered", self.pairs(value, path, in_cache)
         return "object", name_of(kind, path), self.pairs(self.attributes(value), path, is_cache(value))
+
+    def _own_entry(self, entries: Any, path: str) -> Template:
+        """All of it is the layer's, though it may be a cache itself, with a list of states."""
+        self._in_own_entry = True
+        try:
+            return self.describe(entries[self.index], path) if has_own(entries, self.index) else ABSENT
+        finally:
+            self._in_own_entry = False
 
     def note(self, node: Any) -> None:
         self._numbers[id(node)] = len(self.nodes)

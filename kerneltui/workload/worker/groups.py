@@ -13,6 +13,7 @@ from kerneltui.runtime.weights import weights_of
 from kerneltui.workload.blocks import Phase
 from kerneltui.workload.worker.forms import Form
 from kerneltui.workload.worker.survey import Call
+from kerneltui.workload.worker.watching import CallId
 
 MAX_FORMS = 8  # of the calls to like modules in one phase
 _WORD_BREAK = re.compile(r"(?<=[a-z]{2})(?=[A-Z])|(?<=[A-Z0-9]{2})(?=[A-Z][a-z]{2})|(?<=[a-z0-9])(?=[A-Z][a-z])")
@@ -45,6 +46,7 @@ class Group:
     name: str = ""
     reason: str = ""  # why it gets no problem
     samples: list[Call] = field(default_factory=list)  # the calls that are recorded
+    within: tuple[str, ...] = ()  # the names of the blocks in whose calls its own are made
 
     @property
     def paths(self) -> tuple[str, ...]:
@@ -112,6 +114,7 @@ def group_calls(calls: Sequence[Call], instances: Mapping[str, Instance]) -> lis
             group.reason = reason or _reason(group)
             groups.append(group)
     _name(groups)
+    _nest(groups, calls)
     return groups
 
 
@@ -141,3 +144,13 @@ def _name(groups: Sequence[Group]) -> None:
             seen[stem] += 1
             group.name = stem if seen[stem] == 1 else f"{stem}_{seen[stem]}"
         taken.add(group.name)
+
+
+def _nest(groups: Sequence[Group], calls: Sequence[Call]) -> None:
+    """By the calls, since the tree of modules misleads: generate() calls a model's encoder from outside the model."""
+    names = {call.id: group.name for group in groups for call in group.calls}
+    around: dict[CallId, tuple[str, ...]] = {}
+    for call in calls:
+        around[call.id] = (*around[call.caller], names[call.caller]) if call.caller else ()
+    for group in groups:
+        group.within = tuple(sorted({name for call in group.calls for name in around[call.id]} - {group.name}))

@@ -160,6 +160,7 @@ def _block(group: Group, problem: Path | None, watched: _Watched) -> Block:
         most_gain=1 / max(left, 1 / _MOST_GAIN),
         shapes=tuple(shape for shape, _ in shapes.most_common(_MOST_SHAPES)),
         leaf=group.instance.leaf,
+        within=group.within,
     )
 
 

@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
 from kerneltui.judge.worker.common.tensors import distinct, tensors_in
-from kerneltui.runtime.block.describe import UndescribableError, is_cache
+from kerneltui.runtime.block.describe import Describer, UndescribableError, is_cache
 from kerneltui.runtime.block.structure import index_of
 from kerneltui.workload.blocks import Phase
 from kerneltui.workload.worker.forms import CallReader, Form, Layout
@@ -29,6 +29,7 @@ _NO_WORK = ("empty", "empty_like", "empty_strided", "new_empty", "_unsafe_view",
 class Call:
     id: CallId
     phase: Phase
+    caller: CallId | None = None
     form: Form | str = "it raised an error"  # or why it has none
     layouts: tuple[Layout, ...] = ()  # of its inputs
     integers: tuple[int, ...] = ()  # that fill its form's holes
@@ -44,14 +45,14 @@ def survey(
     """In the order in which they start. With `classes`, all others' calls get no form, which saves much time."""
     indices = {path: index_of(module)[0] for path, module in modules.items()}
     calls: list[Call] = []
-    phases: list[Phase] = ["forward"]
+    running: list[Call] = []
     forms: dict[Form, Form] = {}  # so that thousands of calls hold one
     counter = _WorkCounter()
 
     def watcher(id: CallId, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        calls.append(
-            call := Call(id, phases[-1] if phases[-1] != "forward" else _phase(args, kwargs, indices[id.path]))
-        )
+        caller = running[-1] if running else None
+        phase = caller.phase if caller and caller.phase != "forward" else _phase(args, kwargs, indices[id.path])
+        calls.append(call := Call(id, phase, caller.id if caller else None))
         reader = None
         try:
             if not classes or type(modules[id.path]).__name__ in classes:
@@ -59,11 +60,11 @@ def survey(
         except UndescribableError as error:
             call.form = str(error)
         operators, flops, node = counter.operators, counter.flops, next_node()
-        phases.append(call.phase)
+        running.append(call)
         try:
             result = forward(*args, **kwargs)
         finally:
-            phases.pop()
+            running.pop()
         call.operators, call.flops = counter.operators - operators, counter.flops - flops
         call.nodes = node, next_node()
         try:
@@ -94,8 +95,9 @@ def _phase(args: tuple[Any, ...], kwargs: dict[str, Any], index: int | None) -> 
             for arguments in ([index], []) if index else ([],):
                 with suppress(AttributeError, ValueError, TypeError, IndexError, NotImplementedError):
                     return "decode" if value.get_seq_length(*arguments) else "prefill"  # not every kind has a length
-            held = tensors_in(getattr(value, "__dict__", value))
-            return "decode" if any(one.numel() and one.any() for one in held) else "prefill"
+            with suppress(UndescribableError):
+                (describer := Describer(index)).describe(value, "")
+            return "decode" if any(one.is_floating_point() and one.any() for one in describer.tensors) else "prefill"
     return "forward"
 
 
