@@ -8,8 +8,9 @@ import torch
 
 from . import recorded
 from .describe import UndescribableError
+from .matching import matcher_of
 from .structure import difference, structure_of
-from .templates import Scope, build, fill_module, get, match, put, resolve
+from .templates import Scope, build, fill_module, get, put, resolve
 
 
 class Block:
@@ -39,6 +40,8 @@ class Block:
         self._index_path = description["index_path"] if has_cache else ()
         for name in description["names"]:  # torch.compile cannot trace an import
             resolve(name)
+        self._is_call, self._is_result = matcher_of(description["call"]), matcher_of(description["result"])
+        self._updates = [(node, key, matcher_of(template)) for node, key, template in description["updates"]]
 
     # For the problem
 
@@ -71,9 +74,9 @@ class Block:
         else:
             result = forward(*args, **kwargs)
         scope.any_dtype = True
-        fits = match(self.description["result"], result, scope)
-        for node, key, template in self.description["updates"]:
-            fits = fits and match(template, get(scope.nodes[node], key, scope), scope)
+        fits = self._is_result(result, scope)
+        for node, key, is_update in self._updates:
+            fits = fits and is_update(get(scope.nodes[node], key, scope), scope)
         if not (fits and scope.sizes_agree()):
             raise RuntimeError(f"{self.class_name} gives a result of another form than in the workload")
         outputs = tuple(scope.tensors[number] for number in self.description["outputs"])
@@ -121,7 +124,7 @@ class Block:
 
     def _scope(self, module: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Scope | None:
         scope = Scope(self._index(module), None, (self._home, type(module).__module__))
-        if not (match(self.description["call"], (tuple(args), dict(kwargs)), scope) and scope.sizes_agree()):
+        if not (self._is_call((tuple(args), dict(kwargs)), scope) and scope.sizes_agree()):
             return None
         scope.device = scope.tensors[0].device
         if self._autocast:

@@ -7,7 +7,7 @@ None, a bool, an int or a str stands for itself. Anything else is a tuple that s
     ("own list" | "own dict", x)   a cache's entries, of which a layer sees only the one at its index
     ("index",)                     that index               ("device",)                 that of the call
 
-`match` and `build` are plain Python, so that torch.compile can trace them.
+`build` is plain Python, so that torch.compile can trace it. `matching` goes the other way.
 """
 
 import functools
@@ -44,7 +44,7 @@ class Scope:
         self.tensors: dict[int, torch.Tensor] = {}
         self.nodes: list[Any] = []
         self.any_dtype = False  # a cache notes its tensors' type, and a judge also runs the block in float64
-        self.sizes: list[tuple[Template, int]] = []  # the ints that `match` met, each perhaps before its tensor
+        self.sizes: list[tuple[Template, int]] = []  # the ints that a match met, each perhaps before its tensor
 
     def named(self, name: str) -> Any:
         module, _, path = name.partition(":")
@@ -59,71 +59,8 @@ class Scope:
         )
 
 
-def _is_a(value: Any, name: str) -> bool:
-    """The user's own classes live in `__main__` one day and in an imported file the next."""
-    return type(value).__qualname__ == name.partition(":")[2]
-
-
 def has_own(entries: Any, index: Any) -> bool:
     return index < len(entries) if isinstance(entries, list) else index in entries
-
-
-def match(template: Template, value: Any, scope: Scope) -> bool:
-    """Whether the value has this form. Its tensors and containers are noted in the scope."""
-    if not isinstance(template, tuple):
-        return type(value) is type(template) and value == template
-    kind = template[0]
-    if kind == "tensor":
-        if template[1] in scope.tensors:
-            return scope.tensors[template[1]] is value
-        scope.tensors[template[1]] = value
-        return isinstance(value, torch.Tensor)
-    if kind == "size":
-        scope.sizes.append((template, value))
-        return isinstance(value, int)
-    if kind == "again":
-        return scope.nodes[template[1]] is value
-    if kind == "device":
-        return isinstance(value, torch.device)
-    if kind == "dtype":
-        return isinstance(value, torch.dtype) if scope.any_dtype else value is getattr(torch, template[1])
-    if kind in ("tuple", "shape"):
-        return type(value) is SEQUENCES[kind] and _match_items(template[1], value, scope)
-    if kind == "namedtuple":
-        return _is_a(value, template[1]) and _match_items(template[2], value, scope)
-    if kind == "record":
-        return _is_a(value, template[1]) and _match_pairs(template[2], dict(value.items()), scope)
-    if kind in ("float", "named", "enum", "set", "frozenset"):
-        wanted = build(template, scope)
-        return type(value) is type(wanted) and value == wanted
-    scope.nodes.append(value)
-    if kind == "list":
-        return type(value) is list and _match_items(template[1], value, scope)
-    if kind in MAPPINGS:
-        return type(value) is MAPPINGS[kind] and _match_pairs(template[1], value, scope)
-    if kind == "object":
-        return _is_a(value, template[1]) and _match_pairs(template[2], value.__dict__, scope)
-    if type(value) is not (list if kind == "own list" else dict) or scope.index is None:
-        return False
-    if not has_own(value, scope.index):
-        return bool(template[1] == ABSENT)
-    return template[1] != ABSENT and match(template[1], value[scope.index], scope)
-
-
-def _match_items(templates: tuple[Template, ...], values: Any, scope: Scope) -> bool:
-    return len(templates) == len(values) and all(match(one, values[at], scope) for at, one in enumerate(templates))
-
-
-def _match_pairs(pairs: tuple[tuple[Any, Template], ...], values: Any, scope: Scope) -> bool:
-    if len(pairs) != len(values):
-        return False
-    for key, one in pairs:  # a model's cache has hundreds, and a plain loop takes half the time
-        if key not in values:
-            return False
-        value = values[key]
-        if not (match(one, value, scope) if type(one) is tuple else type(value) is type(one) and value == one):
-            return False
-    return True
 
 
 def build(template: Template, scope: Scope) -> Any:

@@ -53,7 +53,13 @@ def gather(value: Any, kind: Any = torch.Tensor) -> list[Any]:
     if isinstance(value, kind):
         return [value]
     items = value.values() if isinstance(value, dict) else value if isinstance(value, (list, tuple)) else ()
-    return [found for item in items for found in gather(item, kind)]
+    found = []
+    for item in items:
+        if isinstance(item, kind):  # most are, and a call for each takes three times as long
+            found.append(item)
+        else:
+            found += gather(item, kind)
+    return found
 
 
 def output_leaves(result: Any) -> list[Any]:
