@@ -280,6 +280,30 @@ def test_it_compiles_without_a_break(patch, work):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_like_layers_share_a_graph_and_each_is_held_to_the_block(patch, work, dynamic):
+    graphs, x = [], torch.randn(9, work.WIDTH)
+    model, reference = patch.apply(work.get_model()[:3]), work.get_model()[:3]
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    torch._dynamo.reset()
+    for block in model:
+        block.compile(backend=backend, fullgraph=True, dynamic=dynamic)
+    with served(patch):
+        same(model(x), reference(x))
+    assert len(graphs) == 1
+    for value in (work.HIDDEN + 1, float(work.HIDDEN)):
+        model[2].up.out_features = value
+        with served(patch, "module"):
+            same(model[2](x), reference[2](x))
+    with served(patch):
+        same(model[:2](x), reference[:2](x))
+
+
+@pytest.mark.slow
 def test_its_check_passes_without_kerneltui(place):
     code = "import runpy, sys; sys.modules['kerneltui'] = None; runpy.run_module('gated_patch.check', None, '__main__')"
     run = subprocess.run([sys.executable, "-c", code], cwd=place.parent, capture_output=True, text=True)

@@ -4,7 +4,7 @@ ModelNew is the reference. A call runs the kernel only if the module, its inputs
 saw them, the values of tensors aside. Anything else, foreseen or not, runs the reference's forward and is counted.
 
     sources      the manifest, the problem, the candidate and its library
-    description  all that a module consists of
+    description  all that a module consists of, and `expected` what that is held to
     shapes       what was verified: a description and a call for each shape
     ranged       which calls the ranges stand for; `points` proposes sizes, and `formulas` makes a new one cheap
     admission    whether a call is one of those; `autocast` says whether the user's changes anything

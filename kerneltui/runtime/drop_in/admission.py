@@ -99,7 +99,7 @@ def like_modules(model: torch.nn.Module, description: Description) -> list[Verif
     """The shapes that were verified for a module such as this one."""
     if name := _overridden(type(model)):
         return Refusal("module", f"{type(model).__name__} overrides {name}, and the kernel was verified without that")
-    differences = [description.difference(shape.facts) for shape in SHAPES]
+    differences = [shape.facts.difference(description.facts) for shape in SHAPES]
     shapes = [shape for shape, difference in zip(SHAPES, differences, strict=True) if not difference]
     if not shapes:
         return Refusal("module", differences[0] if differences else "the reference has hooks of its own")

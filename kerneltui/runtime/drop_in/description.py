@@ -9,16 +9,16 @@ import enum
 import functools
 import pickle
 from contextlib import suppress
-from dataclasses import dataclass
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 from weakref import ReferenceType
 
 import torch
 
 from ..weights import weights_of
+from .expected import Lookups
 from .fallbacks import at_trace_time
-from .nests import PLAIN, shown
+from .nests import PLAIN
 from .sources import BACKWARD, Reference
 
 # What nn.Module, Dynamo and ModelNew keep in a module for themselves.
@@ -26,16 +26,7 @@ _BOOKKEEPING = frozenset(
     [*vars(torch.nn.Module()), "_compiled_call_impl", "_is_torch_compile", "_kernel_frozen", "_kernel_drawn_from"]
 )
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", *(("_backward_pre_hooks", "_backward_hooks") if BACKWARD else ()))
-_BY_VALUE = (*PLAIN, CodeType)
 _DEEPEST = 400  # characters of a path. Only a container that holds itself gets there.
-
-
-@dataclass(frozen=True)
-class Lookups:
-    """The attributes that the reference has or looks for, by the path of their owner."""
-
-    names: dict[str, tuple[str, ...]]
-    complete: bool  # it was seen to read no other attribute of a module
 
 
 class Description:
@@ -84,7 +75,7 @@ class Description:
     def _attributes(self, prefix: str, owner: Any) -> None:
         lookups, attributes, traced = self._lookups, vars(owner), torch.compiler.is_dynamo_compiling()
         listed = lookups is not None and lookups.complete and isinstance(owner, torch.nn.Module)
-        names = lookups.names.get(prefix, ()) if lookups is not None and (listed or traced) else tuple(attributes)
+        names = lookups.of(prefix) if lookups is not None and (listed or traced) else tuple(attributes)
         self.attributes[prefix] = names
         patched = owner._kernel_patched if "_kernel_patched" in attributes else ()  # what a patch has put there
         for name in names:
@@ -158,19 +149,6 @@ class Description:
     def release(self) -> None:
         """Let go of the modules, and keep the tensors and the facts."""
         self.modules, self.containers, self.objects, self._names = {}, [], [], {}
-
-    def difference(self, verified: dict[str, Any]) -> str:
-        """The first fact that is not the verified one, in words."""
-        for path, wanted in verified.items():
-            if path not in self.facts:
-                return f"{path} is missing"
-            got = self.facts[path]
-            if not (type(got) is type(wanted) and got == wanted if isinstance(wanted, _BY_VALUE) else got is wanted):
-                return f"{path} is {shown(got)}, and the kernel was verified with {shown(wanted)}"
-        for path in self.facts:
-            if path not in verified:
-                return f"it has {path}, and the kernel was verified without"
-        return ""
 
 
 @at_trace_time

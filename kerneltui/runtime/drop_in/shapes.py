@@ -12,7 +12,8 @@ from typing import Any
 import torch
 
 from ..instances import init_arguments
-from .description import Description, Lookups, class_attributes
+from .description import Description, class_attributes
+from .expected import Facts, Lookups
 from .nests import PLAIN, Layout, fixed_in, gather, layouts, outline, output_leaves, substitute
 from .sources import (
     BACKWARD,
@@ -45,7 +46,7 @@ class Output:
 @dataclass(frozen=True)
 class VerifiedShape:
     index: int  # in the manifest
-    facts: dict[str, Any]  # of the module's description
+    facts: Facts  # of the module's description
     lookups: Lookups
     reads_values: bool  # in Python, to choose a branch or a size
     modal: tuple[str, ...]  # the modules whose training flag the reference reads
@@ -203,7 +204,7 @@ def _probe(index: int, device: str, point: tuple[int, ...]) -> VerifiedShape | N
     names = {path: tuple(sorted({*has, *lookups.get(path, ())})) for path, has in description.attributes.items()}
     return VerifiedShape(
         index=index,
-        facts=own.facts,
+        facts=Facts(own.facts),
         lookups=Lookups(names, complete=sure and not any("__dict__" in looked_up for looked_up in lookups.values())),
         reads_values=not sure,
         modal=tuple(path for path, names in lookups.items() if "training" in names or not sure),

@@ -14,8 +14,9 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 
 from . import admission, operators
-from .description import Description, Lookups
+from .description import Description
 from .dynamic import as_called, exporting, in_ranges, integers_in, is_ranged, tensor_count
+from .expected import Lookups
 from .fallbacks import Refusal, at_trace_time, note_fallback
 from .frozen import Stamp
 from .instance import Instance, Tensors, scratch_inputs

@@ -9,8 +9,9 @@ import torch
 
 from ..drop_in import fallbacks, frozen
 from ..drop_in.admission import in_verified_mode
-from ..drop_in.description import Description, Lookups
+from ..drop_in.description import Description
 from ..drop_in.eager import EagerCalls
+from ..drop_in.expected import Facts, Lookups
 from ..drop_in.fallbacks import Refusal, note_fallback
 from ..drop_in.fallbacks import stats as stats
 from ..drop_in.frozen import Stamp, spoil_stamps
@@ -50,19 +51,24 @@ def claims(module: torch.nn.Module) -> bool:
     return shapes == {name: layout.shape for name, layout in SHAPES[0].weights.items()}
 
 
-class _Matched(NamedTuple):
-    """What a module was like when it last matched the block."""
+class _Traced(NamedTuple):
+    """What a tracer holds a module to. It leaves out a layer's index, so like layers have the same one."""
 
-    facts: dict[str, Any]
-    lookups: Lookups  # for a tracer, which cannot list attributes. These and the next leave out a layer's index,
-    traced_facts: dict[str, Any]  # so that layers which are compiled one by one can share a graph.
+    lookups: Lookups  # since a tracer cannot list attributes
+    facts: Facts
+
+
+# A module knows its own by the key. So the compiler guards each once, and not for every layer, and layers that are
+# compiled one by one share a graph. The keys are text, since it would make an int that varies into a symbol.
+_TRACED: dict[str, _Traced] = {}
 
 
 class Served:
     """The block's calls on one module. It holds no reference to the module."""
 
     def __init__(self, module: torch.nn.Module) -> None:
-        self._matched: _Matched | None = None
+        self._facts: Facts | None = None  # of the module, when it last matched the block
+        self._traced = ""  # its key in _TRACED
         self._why = ""  # it does not match
         self._calls = EagerCalls(self._like)
         align_mapped(module)
@@ -89,24 +95,24 @@ class Served:
     def _run(self, module: torch.nn.Module, inputs: Sequence[torch.Tensor]) -> Any:
         if not is_traced():
             return self._calls.call(module, inputs)
-        if self._matched is None:
+        if not self._traced:
             return Refusal("module", self._why)
-        return traced_call(module, inputs, self._matched.lookups, self._like_traced)
+        return traced_call(module, inputs, _TRACED[self._traced].lookups, self._like_traced)
 
     def fall_back(self, refusal: Refusal | None) -> None:
         cause, detail = _OTHER_CALL if refusal is None else refusal
         note_fallback(cause, detail)
 
     def _like(self, module: torch.nn.Module, description: Description) -> list[VerifiedShape] | Refusal:
-        if self._matched is None or description.difference(self._matched.facts):
+        if self._facts is None or self._facts.difference(description.facts):
             if why := _mismatch(module, description):
                 self._why = why
                 return Refusal("module", why)
-            self._matched = _matched(description)
+            self._facts, self._traced = Facts(description.facts), _traced_key(description)
         return in_verified_mode(SHAPES, description)
 
     def _like_traced(self, module: torch.nn.Module, description: Description) -> list[VerifiedShape] | Refusal:
-        why = description.difference(self._matched.traced_facts) if self._matched is not None else self._why
+        why = _TRACED[self._traced].facts.difference(description.facts)
         return Refusal("module", why) if why else in_verified_mode(SHAPES, description)
 
     def changed(self, module: torch.nn.Module) -> None:
@@ -143,7 +149,7 @@ def _mismatch(module: torch.nn.Module, description: Description) -> str:
     shape = SHAPES[0]
     if list(description.weights) != list(shape.weights) or list(description.constants) != list(shape.constants):
         return "its parameters, buffers or plain tensors are not those that the kernel was verified with"
-    verified = shape.facts | {"<class>.forward": _ORIGINAL.forward}
+    verified = shape.facts.by_path | {"<class>.forward": _ORIGINAL.forward}
     for path, fact in description.facts.items():
         code = isinstance(fact, FunctionType | BuiltinFunctionType | CodeType) or path.endswith(".forward")
         if code or "<class>." in path or "_hooks[" in path:
@@ -173,13 +179,18 @@ def _portable(fact: Any) -> Any:
     return fact.__qualname__ if isinstance(fact, type) else (type(fact).__qualname__, getattr(fact, "name", None))
 
 
-def _matched(description: Description) -> _Matched:
-    verified = SHAPES[0].facts
+def _traced_key(description: Description) -> str:
+    verified = SHAPES[0].facts.by_path
     free = {path for path, fact in description.facts.items() if type(fact) is int and fact != verified.get(path, fact)}
     names, left_out = {}, set()
     for prefix, has in description.attributes.items():
         skipped = {name for name in has if prefix + name in free}
         names[prefix] = tuple(sorted({*has, *LOOKUPS.names.get(prefix, ())} - skipped))
         left_out |= {prefix + name for name in skipped}
-    traced_facts = {path: fact for path, fact in description.facts.items() if path not in left_out}
-    return _Matched(description.facts, Lookups(names, LOOKUPS.complete), traced_facts)
+    facts = {path: fact for path, fact in description.facts.items() if path not in left_out}
+    for key, other in list(_TRACED.items()):
+        if other.lookups.names == names and not other.facts.difference(facts):
+            return key
+    traced = _Traced(Lookups(names, LOOKUPS.complete), Facts(facts))
+    _TRACED[key := str(id(traced))] = traced
+    return key
