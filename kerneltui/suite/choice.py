@@ -21,6 +21,7 @@ def choose_blocks(blocks: Sequence[Block], unfit: Mapping[str, str]) -> dict[str
 
     A block comes before its parts, since the gain is in fusing them. But a stack of layers gives way to the layer,
     whose one kernel serves them all, except in decoding, where the time goes between the kernels of a step.
+    A step whose problem lacks some of its sizes is no such exception.
     """
     reasons = {block.name: unfit[block.name] for block in blocks if block.name in unfit}
     open_ = sorted((block for block in blocks if block.name not in unfit), key=_outermost_first)
@@ -32,7 +33,7 @@ def choose_blocks(blocks: Sequence[Block], unfit: Mapping[str, str]) -> dict[str
             reasons[block.name] = f"it overlaps {rival.name}"
         elif gain(block) < LEAST_GAIN:
             reasons[block.name] = f"it can save less than {LEAST_GAIN:.0%} of the run"
-        elif block not in layers and block.phase != "decode" and _layers_suffice(block, layers):
+        elif block not in layers and (block.phase != "decode" or block.unserved) and _layers_suffice(block, layers):
             reasons[block.name] = "its layers are searched in its place"
         else:
             chosen.append(block)

@@ -26,6 +26,7 @@ class Block(Record, rename={"class_name": "class"}):
     most_gain: float = 1.0  # the whole run's speedup with this block at its floor
     shapes: tuple[str, ...] = ()
     leaf: bool = False  # it has no submodule
+    unserved: int = 0  # calls whose sizes its problem lacks, so that a kernel gains nothing on them
     within: tuple[str, ...] | None = None  # the blocks in whose calls any of its own are made, if that is known
 
     @property

@@ -70,3 +70,8 @@ def test_the_user_names_a_block_by_name_class_or_path(name):
 def test_a_choice_that_cannot_be_searched_is_refused(names, cause):
     with pytest.raises(InputError, match=cause):
         named_blocks(ENCODER, {"model": "too large"}, names)
+
+
+def test_a_step_that_serves_few_of_its_calls_gives_way_to_its_layers():
+    step = replace(GENERATION[0], unserved=6, floor_ms=1.0, most_gain=1.1)
+    assert chosen(choose_blocks([step, *GENERATION[1:]], {})) == ["layer_decode", "layer_prefill"]

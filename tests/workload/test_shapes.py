@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from kerneltui.workload.layouts import MOST_PARTS, parts_of
 from kerneltui.workload.shapes import candidates, size_behind
 
 
@@ -50,3 +51,35 @@ def test_an_int_may_follow_a_size():
     calls = [layouts([torch.empty(1, 4), torch.empty(3, n)]) for n in (5, 6)]
     assert size_behind([6, 7], calls) == (1, 1, 1)
     assert size_behind([6, 9], calls) is None
+
+
+def test_a_size_that_was_always_a_multiple_may_stay_one():
+    calls = [layouts([torch.empty(4 * batch, 8)]) for batch in (1, 2, 5)]
+    _, stepped, _ = candidates(["x"], calls, calls[2])
+    assert stepped == ({"x_dim0_by4": (1, 5)}, [(("4 * x_dim0_by4", "8"), ("8", "1"))])
+    assert [stepped.serves(layouts([torch.empty(rows, 8)])) for rows in (12, 13, 24)] == [True, False, False]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda n: [torch.empty(2, n + 1, 8)[:, 1:]],
+        lambda n: [torch.empty(2, n + 1, 8)[:, -1], torch.empty(2, n)],
+        lambda n: [torch.empty(2, n + 3, 4, 8)[:, 3:].transpose(1, 2)],
+    ],
+)
+def test_a_slice_keeps_the_strides_of_what_it_was_cut_from(make):
+    assert first(make, [(5,), (9,), (20,)]).serves(layouts(make(13)))
+
+
+def test_calls_are_parted_only_where_no_one_problem_serves_them():
+    def counts(tensors):
+        return [len(part) for part in parts_of([tuple(layouts(call)) for call in tensors])]
+
+    def window(length):
+        return [torch.empty(2, length), torch.empty(2, min(length, 7), 4)[:, -6:]]
+
+    assert counts([torch.empty(batch, n, 8)] for batch in (1, 3) for n in (1, 5)) == [4]
+    assert counts(map(window, range(3, 13))) == [6, 4]
+    assert counts([x] for n in (3, 5) for x in (torch.empty(n, 8), torch.empty(8, n).T)) == [2, 2]
+    assert counts([torch.empty(2, n, 4)[:, 0]] for n in range(2, 40)) == [1] * (MOST_PARTS - 1) + [39 - MOST_PARTS]

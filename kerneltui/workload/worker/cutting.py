@@ -75,6 +75,8 @@ class Cutter:
             if not shapes.ranges or checking.works_throughout(model, folder, shapes.ranges, device):
                 break
         assert model is not None
+        served = set(filter(shapes.serves, set(layouts)))
+        group.served = [call for call in group.calls if call.layouts in served]
         context = write_context(
             model, lambda: checking.sample_inputs(group, 0, self.samples, device), group.phase == "training"
         )

@@ -1,4 +1,4 @@
-"""Sorts calls into blocks: by the module's structure, the phase and the form of the call."""
+"""Sorts calls into blocks: by the module's structure, the phase, and the form and layouts of the call."""
 
 import re
 from collections import Counter, defaultdict
@@ -11,6 +11,7 @@ from kerneltui.runtime.block.describe import UndescribableError
 from kerneltui.runtime.block.structure import Structure, index_of, structure_of
 from kerneltui.runtime.weights import weights_of
 from kerneltui.workload.blocks import Phase
+from kerneltui.workload.layouts import parts_of
 from kerneltui.workload.worker.forms import Form
 from kerneltui.workload.worker.survey import Call
 from kerneltui.workload.worker.watching import CallId
@@ -46,6 +47,7 @@ class Group:
     name: str = ""
     reason: str = ""  # why it gets no problem
     samples: list[Call] = field(default_factory=list)  # the calls that are recorded
+    served: list[Call] = field(default_factory=list)  # those whose sizes and strides its problem has
     within: tuple[str, ...] = ()  # the names of the blocks in whose calls its own are made
 
     @property
@@ -109,6 +111,8 @@ def group_calls(calls: Sequence[Call], instances: Mapping[str, Instance]) -> lis
                 f"its arguments take {len(parts)} forms, and the limit is {MAX_FORMS}. Pass what varies as a tensor"
             )
             parts = [[call for part in parts for call in part]]
+        else:
+            parts = [alike for part in parts for alike in _by_layout(part)]
         for part in parts:
             group = Group(instances[part[0].id.path], phase, part)
             group.reason = reason or _reason(group)
@@ -116,6 +120,12 @@ def group_calls(calls: Sequence[Call], instances: Mapping[str, Instance]) -> lis
     _name(groups)
     _nest(groups, calls)
     return groups
+
+
+def _by_layout(calls: list[Call]) -> list[list[Call]]:
+    if isinstance(calls[0].form, str):
+        return [calls]
+    return [[call for call in calls if call.layouts in part] for part in parts_of([call.layouts for call in calls])]
 
 
 def _reason(group: Group) -> str:

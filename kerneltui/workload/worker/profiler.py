@@ -2,7 +2,7 @@
 
 import gc
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,7 +21,7 @@ from kerneltui.workload.worker import child, timing
 from kerneltui.workload.worker.capture import capture, choose_samples, save
 from kerneltui.workload.worker.cutting import Cutter
 from kerneltui.workload.worker.groups import Group, Instance, group_calls, read_instances
-from kerneltui.workload.worker.survey import survey
+from kerneltui.workload.worker.survey import Call, survey
 from kerneltui.workload.worker.watching import CallId, watched
 
 _MOST_SHAPES = 8
@@ -98,7 +98,7 @@ def _watch(request: ProfileRequest, backend: Backend, lock: DeviceLock) -> _Watc
         if not (calls := survey(modules, run_in_steps, request.classes)):
             raise InputError("run(model) calls neither the model that it is given nor any module of it")
         instances, tensors = read_instances(modules)
-        groups = sorted(group_calls(calls, instances), key=lambda group: -_share(group, times.elapsed))
+        groups = sorted(group_calls(calls, instances), key=lambda group: -_share(group.calls, times.elapsed))
         for group in groups if request.only else ():
             if not {group.name, group.instance.class_name, *group.paths} & set(request.only):
                 group.reason = group.reason or NOT_NAMED
@@ -130,19 +130,22 @@ def _rates(backend: Backend) -> _Rates:
     return _Rates(roofline.copy_rate(backend) / 1000, roofline.flop_rate(backend, "bf16") / 1000)
 
 
-def _share(group: Group, shares: Mapping[Any, float]) -> float:
-    return min(1.0, sum(shares.get(call.id, 0.0) for call in group.calls))
+def _share(calls: Sequence[Call], shares: Mapping[Any, float]) -> float:
+    return min(1.0, sum(shares.get(call.id, 0.0) for call in calls))
+
+
+def _floor_ms(group: Group, calls: Sequence[Call], watched: _Watched) -> float:
+    passes, rates = 2 if group.phase == "training" else 1, watched.rates
+    floor_ms = sum(
+        max(passes * (call.tensor_bytes + group.instance.weight_bytes) / rates.bytes, call.flops / rates.flops)
+        for call in calls
+    )
+    return min(floor_ms, _share(calls, watched.times.elapsed) * watched.total_ms)
 
 
 def _block(group: Group, problem: Path | None, watched: _Watched) -> Block:
-    share, rates = _share(group, watched.times.elapsed), watched.rates
-    passes = 2 if group.phase == "training" else 1
-    floor_ms = sum(
-        max(passes * (call.tensor_bytes + group.instance.weight_bytes) / rates.bytes, call.flops / rates.flops)
-        for call in group.calls
-    )
-    floor_ms = min(floor_ms, share * watched.total_ms)
-    left = 1 - share + floor_ms / watched.total_ms
+    share, served = _share(group.calls, watched.times.elapsed), group.served if problem else group.calls
+    left = 1 - _share(served, watched.times.elapsed) + _floor_ms(group, served, watched) / watched.total_ms
     shapes = Counter(" ".join(str(list(shape)) for shape, _ in call.layouts[:4]) for call in group.calls)
     return Block(
         name=group.name,
@@ -154,12 +157,13 @@ def _block(group: Group, problem: Path | None, watched: _Watched) -> Block:
         problem=str(problem) if problem else None,
         reason=group.reason or None,
         time_ms=share * watched.total_ms,
-        host_ms=_share(group, watched.times.host) * watched.total_ms,
+        host_ms=_share(group.calls, watched.times.host) * watched.total_ms,
         launches=sum(call.operators for call in group.calls),
-        floor_ms=floor_ms,
+        floor_ms=_floor_ms(group, group.calls, watched),
         most_gain=1 / max(left, 1 / _MOST_GAIN),
         shapes=tuple(shape for shape, _ in shapes.most_common(_MOST_SHAPES)),
         leaf=group.instance.leaf,
+        unserved=len(group.calls) - len(served),
         within=group.within,
     )
 
