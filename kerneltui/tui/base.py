@@ -25,6 +25,8 @@ from kerneltui.tui.suite_feed import SuiteFeed
 
 FAILURES = (KerneltuiError, OSError, sqlite3.Error)
 """What a command may meet, and the screen must outlive."""
+_DRAIN_SECONDS, _DRAIN_LOOKS = 1.0, 15  # between looks at a widget that is busy with a key, and the most of them
+
 W = TypeVar("W", bound=Widget)
 P = ParamSpec("P")
 
@@ -70,13 +72,15 @@ class BaseApp(App[str]):
         """A slow link delivers keys in bursts. Each must meet the screen as the one before left it:
         otherwise the letters of a hint would run as commands while its box opens."""
         while True:
-            await super().on_event(event := await self.typed.get())
-            for _ in range(
-                2 if event.is_forwarded else 1
-            ):  # the key rises to the app, then what its action posted does
-                for node in (self.focused or self.screen).ancestors_with_self:
-                    await _drained(node)
-            self.typed.task_done()
+            event = await self.typed.get()
+            try:
+                await super().on_event(event)
+                # The key rises to the app, then what its action posted does.
+                for _ in range(2 if event.is_forwarded else 1):
+                    for node in (self.focused or self.screen).ancestors_with_self:
+                        await _drained(node)
+            finally:  # a key may end the app, and this worker with it
+                self.typed.task_done()
 
     def say(self, text: str, severity: SeverityLevel = "information") -> None:
         self.clear_notifications()
@@ -89,11 +93,16 @@ class BaseApp(App[str]):
 
 
 async def _drained(node: MessagePump) -> None:
-    """Wait until it has handled the messages that it holds. One that is closing may never say so."""
+    """Wait until it has handled the messages that it holds. One that is closing may never say so.
+
+    One that is only slow is waited for, since builds may take every core. One that hangs must not keep the keys.
+    """
     done = asyncio.Event()
-    if node.call_later(done.set):
+    for _ in range(_DRAIN_LOOKS if node.call_later(done.set) else 0):
         with suppress(TimeoutError):
-            await asyncio.wait_for(done.wait(), 1)
+            await asyncio.wait_for(done.wait(), _DRAIN_SECONDS)
+        if done.is_set() or not node.is_running:
+            return
 
 
 def app_of(widget: Widget) -> BaseApp:

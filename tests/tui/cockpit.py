@@ -11,6 +11,8 @@ from textual.keys import _character_to_key, key_to_character
 from kerneltui.settings.file import Settings
 from kerneltui.tui.app import KernelApp
 
+ENDLESS = ("_follow", "_take_keys_in_turn")  # the workers that last as long as their screen
+
 
 async def eventually(condition, explain=lambda: "", seconds=60):
     """`condition` may be a coroutine function, as one that reads the session file is."""
@@ -55,11 +57,23 @@ class Cockpit:
         await self.until(lambda: any(words in note.message for note in self.app._notifications))
 
     async def press(self, *keys):
-        """All at once, as a slow link delivers them."""
+        """All at once, as a slow link delivers them. Returns when their actions have ended.
+
+        What an action writes may show before that, while its dialog still takes the keys or its message is to come.
+        """
         for key in keys:
             name = _character_to_key(key) if len(key) == 1 else key
             await self.app.on_event(Key(name, key if len(key) == 1 else key_to_character(key)))
         await self.app.typed.join()
+        await self.until(lambda: all(one.name in ENDLESS or one.is_finished for one in self.app.workers), 280)
+
+    async def laid_out(self):
+        """A bar learns its height when it is first drawn, which moves the panes once more."""
+        before = None
+        while (places := [widget.region for widget in self.app.screen.query("*")]) != before:
+            before = places
+            for _ in range(2):  # each handles the messages that wait, and then does the layout that they asked for
+                await self.pilot.pause(0)
 
     async def fill(self, **values):
         for name, value in values.items():
@@ -71,6 +85,8 @@ class Cockpit:
         await self.until(lambda: self.board.source.node_id == node)
 
     async def click_on(self, words):
+        await self.laid_out()
+        await self.sees(words)
         y = self.line_of(words)
         await self.pilot.click(offset=(self.text().splitlines()[y].index(words), y))
 
@@ -81,4 +97,5 @@ async def cockpit(path, size=(140, 40), **settings):
         driver = Cockpit(pilot)
         await driver.until(lambda: len(pilot.app.screen_stack) > 1)
         await (driver.until(lambda: driver.board.source.document.rows) if path else driver.sees("Sessions"))
+        await driver.laid_out()
         yield driver

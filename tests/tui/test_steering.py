@@ -1,8 +1,10 @@
+import asyncio
 import time
 
 from kerneltui.control import detach
 from kerneltui.records import events as ev
 from kerneltui.settings.local_state import keep_local_state
+from kerneltui.tui.screens.session import SessionScreen
 from tests.endpoint import Endpoint
 from tests.tui import synthetic
 from tests.tui.cockpit import cockpit
@@ -37,6 +39,21 @@ async def test_prune_promote_and_inject_and_their_undoing(live):
         await ui.until(lambda: not session.promotions)
         await ui.press("u")
         await ui.told("Nothing to undo")
+
+
+async def test_a_hint_typed_while_its_box_is_slow_to_open_runs_no_command(live, monkeypatch):
+    async def late(screen):
+        await asyncio.sleep(1.5)
+        inject(screen)
+
+    inject = SessionScreen.action_inject
+    monkeypatch.setattr(SessionScreen, "action_inject", late)
+    monkeypatch.setattr("kerneltui.tui.base._DRAIN_SECONDS", 0.2)
+    monkeypatch.setattr("kerneltui.tui.base._DRAIN_LOOKS", 300)
+    async with cockpit(live.file.path) as ui:
+        await ui.press("i", *"xp", "ctrl+s")
+        stored = await live.file.load()
+        assert ([hint.text for hint in stored.hints.values()], stored.cuts) == (["xp"], set())
 
 
 async def test_a_key_that_does_not_apply_says_why(past):
