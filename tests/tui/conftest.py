@@ -1,4 +1,5 @@
 import pytest
+from textual.notifications import Notification
 
 from kerneltui import paths
 from kerneltui.store.lock import engine_lock
@@ -13,6 +14,12 @@ def plain_terminal(private_home, tmp_path, monkeypatch):
     monkeypatch.setenv("KERNELTUI_CACHE", str(tmp_path / "cache"))
     shipped = paths.shipped
     monkeypatch.setattr(paths, "shipped", lambda name: tmp_path / "shipped" if name == "sessions" else shipped(name))
+
+
+@pytest.fixture(autouse=True)
+def lasting_messages(monkeypatch):
+    """A message stays until the next, however late a test looks."""
+    monkeypatch.setattr(Notification, "time_left", 600.0)
 
 
 @pytest.fixture

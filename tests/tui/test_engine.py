@@ -99,10 +99,9 @@ async def test_a_search_is_started_from_home_steered_extended_exported_and_forke
     monkeypatch.setenv("TORCH_COMPILE_DISABLE", "1")
     (problem := tmp_path / "scale.py").write_text(PROBLEM)
     attempts, may_answer = itertools.count(), threading.Event()
-    may_answer.set()
 
     def respond(task, _prompt):
-        may_answer.wait(60)
+        may_answer.wait(280)
         idea = {"title": ("One plain loop", "Stream the stores")[next(attempts) > 0], "category": "memory"}
         return json.dumps({"ideas": [idea]}) if task == "ideas" else REPLY.format(attempt=next(attempts))
 
@@ -113,6 +112,13 @@ async def test_a_search_is_started_from_home_steered_extended_exported_and_forke
                 await ui.fill(problem=str(problem), base_url=endpoint.url, models="test-model", target="cpu")
                 await ui.fill(rounds="2", ideas="1", branches="1")
                 await ui.press("ctrl+s")
+                await ui.until(lambda: ui.app.feed, seconds=200)
+
+                async def watched():
+                    return await ui.app.feed.file.last_key() is not None
+
+                await ui.until(watched)  # a round that ends before that has no gate
+                may_answer.set()
                 await ui.until(lambda: "any key holds it" in ui.text(), seconds=200)
                 await ui.press("b")
                 await ui.sees("Round 1 is held", "★ b1 test-model", "✓ correct", "2 * x[i] + 1", "load")
@@ -152,4 +158,5 @@ async def test_a_search_is_started_from_home_steered_extended_exported_and_forke
                 await ui.until(lambda: ui.app.feed.file.name == "again" and ui.session.seed, seconds=200)
                 await ui.until(lambda: ui.session.branches[ui.session.seed].source == source)
         finally:
+            may_answer.set()
             await stop_engines()

@@ -22,7 +22,8 @@ async def test_from_home_to_a_block_and_back():
             await ui.told("m is running")
             await ui.press("enter")
             await ui.sees("projected", "when the searches end", "▇░", "80%", "x skip")
-            await ui.press("p", "j", "enter")
+            await ui.press("p")  # on its own, or its message would replace the next
+            await ui.press("j", "enter")
             await ui.told("attention has no search to open: it overlaps layer")
             await ui.press("j", "x")
             await ui.sees("▲ layer", "✂ pooler")

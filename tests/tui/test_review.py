@@ -62,7 +62,8 @@ async def test_export_does_not_overwrite_unasked(past, tmp_path):
         await ui.sees("past.jsonl")
         await ui.fill(out=str(out))
         await ui.press("enter")
-        await ui.sees("Overwrite to yes")
+        assert "Overwrite to yes" in ui.app.screen.problem
+        await ui.sees("exists.", "Choose")  # single words, since the path's length decides where the lines break
         assert out.read_text() == "mine"
         await ui.fill(force="yes")
         await ui.press("enter")

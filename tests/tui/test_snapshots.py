@@ -44,4 +44,4 @@ async def test_every_screen(live, size, monkeypatch):
                 await ui.pilot.pause(0.5)
                 path.write_text(ui.text() + "\n")
             expected = path.read_text()
-            await eventually(lambda: ui.text() + "\n" == expected, lambda: f"{path}\n{ui.text()}", 10)  # noqa: B023
+            await eventually(lambda: ui.text() + "\n" == expected, lambda: f"{path}\n{ui.text()}")  # noqa: B023

@@ -41,6 +41,9 @@ class Tmux:
 
         await eventually(lambda: all(text in screen() for text in texts), screen)
 
+    async def loses(self, name, text):
+        await eventually(lambda: text not in self("capture-pane", "-p", "-t", name))
+
     def program(self, name):
         shell = psutil.Process(int(self("display", "-p", "-t", name, "#{pane_pid}")))
         return shell.children()[0]
@@ -92,12 +95,13 @@ async def test_two_terminals_steer_copy_detach_and_drop(live, tmux):
 
 
 async def test_the_editor_takes_a_kernel_and_a_hint(live, tmux, tmp_path):
-    (editor := tmp_path / "my editor").write_text('#!/bin/sh\necho "editing"; read -r line; echo "$line" >> "$1"\n')
+    script = '#!/bin/sh\necho "editing a .${1##*.} file"; read -r line; echo "$line" >> "$1"\n'
+    (editor := tmp_path / "my editor").write_text(script)
     editor.chmod(0o755)
     tmux.open("main", 120, 40, EDITOR=shlex.quote(str(editor)))
     await tmux.sees("main", "__global__")
     tmux("send-keys", "-t", "main", "e")
-    await tmux.sees("main", "editing")
+    await tmux.sees("main", "editing a .cu file")
     await live.round()  # the screen must neither paint over the editor nor miss this
     tmux("send-keys", "-t", "main", "// mine", "Enter")
     await tmux.sees("main", "will be judged", "18 branches")
@@ -106,11 +110,12 @@ async def test_the_editor_takes_a_kernel_and_a_hint(live, tmux, tmp_path):
 
     tmux("send-keys", "-t", "main", "ixp", "C-s")  # in one burst: x and p are letters of the hint
     await tmux.sees("main", "✎ xp")
+    await tmux.loses("main", "Use it")  # the hint may show behind its box, which would take the next key
     assert not (await live.file.load()).cuts
     tmux("send-keys", "-t", "main", "i")
     await tmux.sees("main", "Use it")
     tmux("send-keys", "-t", "main", "C-o")
-    await tmux.sees("main", "editing")
+    await tmux.sees("main", "editing a .md file")
     tmux("send-keys", "-t", "main", "use TMA", "Enter")
     await tmux.sees("main", "Use it", "use TMA")
     tmux("send-keys", "-t", "main", "C-s")
@@ -156,7 +161,7 @@ async def test_a_terminal_that_vanishes_without_a_signal_leaves_no_process(live)
         while b"Correctness" not in painted:
             painted += await asyncio.to_thread(os.read, master, 1 << 16)
         os.close(master)
-        await eventually(lambda: process.poll() is not None, seconds=20)
+        await eventually(lambda: process.poll() is not None)
     finally:
         process.kill()
         process.wait()

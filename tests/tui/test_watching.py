@@ -80,6 +80,7 @@ async def test_tabs_diffs_and_search(past):
         await ui.press("m", "b", "d")
         await ui.sees("against b3", "-    variant 3. */")
         await ui.click_on("kernel.cu  ")
+        await ui.until(lambda: ui.board.source.tab == "kernel")  # the diff has that line too
         await ui.sees("#include")
         await ui.press("2", "slash", *"softmax_4", "enter")
         await ui.sees("void softmax_4(", "1 of 1")
