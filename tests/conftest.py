@@ -1,8 +1,13 @@
 import os
 
 import pytest
+from hypothesis import HealthCheck, settings
 
 from kerneltui.hardware.targets import cuda_lacks
+
+# It would fail a test for drawing its first examples slowly, as it does on a busy machine with cold caches.
+settings.register_profile("busy", suppress_health_check=[HealthCheck.too_slow])
+settings.load_profile("busy")
 
 
 def pytest_addoption(parser):

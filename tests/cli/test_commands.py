@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import shlex
 import shutil
 import signal
@@ -123,7 +124,8 @@ async def test_a_detached_engine_that_is_killed_reads_as_stopped_and_resumes(tmp
         for number, reason in ((signal.SIGKILL, "the engine ended unexpectedly"), (signal.SIGTERM, "interrupted")):
             asked = len(endpoint.prompts("write"))
             await start_engine(path, EngineOptions(stage="write"))
-            [engine] = [child for child in psutil.Process().children() if str(path) in child.cmdline()]
+            found = psutil.process_iter(["ppid", "cmdline"])  # which bears with the children of earlier tests that end
+            [engine] = [p for p in found if p.info["ppid"] == os.getpid() and str(path) in (p.info["cmdline"] or ())]
             try:
                 wait_for(lambda asked=asked: len(endpoint.prompts("write")) > asked)
             finally:

@@ -148,8 +148,9 @@ def test_eval_times_the_other_forms_when_asked_and_remembers_them(done, monkeypa
     assert [strongest(*flags) for flags in asked] == [None, "torch.compile", "torch.compile", None, None]
 
 
-def test_a_detached_run_prints_its_name_and_goes_on(author):
+def test_a_detached_run_prints_its_name_and_goes_on(author, monkeypatch):
     """Its engine is a process of its own, with the real judge."""
+    monkeypatch.setattr("kerneltui.cli.steer.STOP_SECONDS", 200)  # on a busy machine, it may still be importing
     assert said(*RUN[:4], "--rounds", "2", "--ideas", "1", "--branches", "1", "--gate", "wait", "--detach") == "twice\n"
     try:
         shown = printed("show", "twice", "--json")

@@ -6,7 +6,7 @@ async def test_a_command_runs_when_the_search_needs_the_operator_and_when_it_end
     notify = f'echo "$KERNELTUI_SESSION $KERNELTUI_STATE $KERNELTUI_REASON" >> {log}'
     search = await new(gate="wait", new={"notify": notify})
     search.start()
-    await search.until(lambda session: session.gate and log.exists())
+    await search.until(lambda session: session.gate and log.exists() and log.read_text())
     await search.send(ev.Continued())
     await search.task
     assert log.read_text().splitlines() == [

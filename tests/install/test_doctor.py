@@ -118,7 +118,7 @@ async def test_models_are_checked_for_key_name_and_context_at_no_cost(monkeypatc
         (missing,) = [finding async for finding in check_models(["lonk"], endpoint.url)]
         monkeypatch.setenv("OPENAI_API_KEY", "a-wrong-secret-key")
         (refused,) = [finding async for finding in check_models(["long"], endpoint.url)]
-    (dead,) = [finding async for finding in check_models(["long"], endpoint.url)]
+    (dead,) = [finding async for finding in check_models(["long"], "http://127.0.0.1:9/v1")]
     assert long.status == "ok" and "131,072" in long.detail
     assert short.status == "warning" and "4,096" in short.detail
     assert missing.status == "warning" and "long" in missing.fix

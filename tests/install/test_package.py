@@ -26,7 +26,7 @@ def test_a_wheel_holds_the_shipped_problems_and_sessions_and_every_template(tmp_
         held = set(wheel.namelist())
     patterns = ("problems/*/problem.py", "sessions/*.ktui", "sessions/*.suite", "workloads/**/*.py")
     shipped = [path for pattern in patterns for path in root.glob(pattern)]
-    data = [path for path in root.glob("kerneltui/**/*") if path.is_file() and path.suffix != ".pyc"]
+    data = [path for path in root.glob("kerneltui/**/*") if path.is_file() and "__pycache__" not in path.parts]
     assert shipped and {f"kerneltui/shipped/{path.relative_to(root)}" for path in shipped} <= held
     assert {str(path.relative_to(root)) for path in data} <= held
 

@@ -108,7 +108,9 @@ def test_part_of_a_model_with_dropout_batch_norm_and_parameters_in_another_order
         "self.gain = nn.Parameter(torch.randn(1, 40))",
     )
     candidate = model(
+        "time.sleep(0.01 * (not x.is_cuda))\n"  # the CPU's share is of the wall clock, and one stall must not tip it
         "x = self.bn(self.linear(x))\ny = torch.empty_like(x)\nkernel.run(x, y, self.g, *x.shape)\nreturn y",
+        top="import time",
         init="self.g = torch.nn.Parameter(torch.randn(1, 40))\nself.bn = torch.nn.BatchNorm1d(40)\n"
         "self.linear = torch.nn.Linear(257, 40)",
         base="torch.nn.Module",

@@ -1,10 +1,17 @@
 from contextlib import AsyncExitStack
+from types import SimpleNamespace
 
 import pytest
 
 from kerneltui.llm.connect import connect
 from kerneltui.records.models import ModelSpec
 from tests.endpoint import Endpoint
+
+
+@pytest.fixture(autouse=True)
+def steady_prices(monkeypatch):
+    """List prices change with the date, and some with the hour. This is noon on 2026-12-31, UTC."""
+    monkeypatch.setattr("kerneltui.llm.prices.time", SimpleNamespace(time=lambda: 1_798_718_400.0))
 
 
 @pytest.fixture

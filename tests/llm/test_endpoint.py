@@ -1,6 +1,7 @@
 """The model layer against a loopback server that behaves, in turn, like each real one."""
 
 import asyncio
+import socket
 import threading
 import time
 
@@ -259,11 +260,14 @@ async def test_a_server_that_fails_one_prompt_costs_that_request(serve):
 async def test_a_dead_endpoint_is_unavailable_until_it_returns(serve):
     model, endpoint = serve("ok")
     endpoint.__exit__()
-    for call in (model.check(), ask(model)):
-        with pytest.raises(ModelUnavailableError, match="cannot reach"):
-            await call
-    with Endpoint(lambda task, prompt: "back", port=endpoint.port):
-        assert (await ask(model)).text == "back"
+    with socket.socket() as keeper:  # it does not listen, and keeps the port from being given to another test
+        keeper.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        keeper.bind(("127.0.0.1", endpoint.port))
+        for call in (model.check(), ask(model)):
+            with pytest.raises(ModelUnavailableError, match="cannot reach"):
+                await call
+        with Endpoint(lambda task, prompt: "back", port=endpoint.port):
+            assert (await ask(model)).text == "back"
 
 
 async def test_retry_after_is_obeyed(serve):

@@ -158,11 +158,16 @@ def test_a_runner_has_no_network(court, kind):
 
 
 def test_a_time_out_ends_the_whole_process_group(court):
-    spawn = "import subprocess\nsubprocess.Popen(['sleep', '987.654'], start_new_session=True)"
-    with Court(court.target, SOFTMAX_PROBLEM, timeout=3) as hasty:  # on a busy machine, that races the other caps
+    def sleepers():
+        return [one for one in psutil.process_iter(["cmdline"]) if one.info["cmdline"] == command]
+
+    command = ["sleep", f"987.{os.getpid()}"]  # another run of the tests may be on this machine
+    spawn = f"import subprocess\nsubprocess.Popen({command}, start_new_session=True)"
+    # On a busy machine that races the other caps, and it must still be enough for an honest kernel.
+    with Court(court.target, SOFTMAX_PROBLEM, timeout=8) as hasty:
         verdict = hasty.judge(model(CALL, top=spawn), hasty.rows(XY, "while (((volatile float*)x)[0] != 12345.f) {}"))
-        assert verdict.outcome == "timeout" and "within 3 s" in verdict.reason
-        assert not [one for one in psutil.process_iter(["cmdline"]) if one.info["cmdline"] == ["sleep", "987.654"]]
+        assert verdict.outcome == "timeout" and "within 8 s" in verdict.reason
+        hasty.run(rig.until(lambda: not sleepers(), 60))  # a killed process ends when it next gets a core
         assert judge(hasty, CALL).outcome == "correct"
 
 

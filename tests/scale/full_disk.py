@@ -3,8 +3,9 @@
 import asyncio
 import os
 import shutil
+import sqlite3
 import threading
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 import pytest
@@ -45,7 +46,9 @@ async def test_the_search_pauses_with_a_message_and_loses_no_reply(disk, tmp_pat
         engine = run_engine(search.path, EngineOptions(headless=True), search.doubles, listeners, interrupted)
         engine = asyncio.create_task(engine)
         await rig.until(lambda: len(endpoint.prompts("write")) == 2)
-        fill(disk)
+        with closing(sqlite3.connect(search.path, timeout=60, check_same_thread=False)) as db:
+            await asyncio.to_thread(db.execute, "BEGIN IMMEDIATE")  # a write under way would free its journal's room
+            fill(disk)
         full.set()
         session = await search.until(lambda session: session.state == "waiting")
         assert session.reason.startswith("the disk that holds twice.ktui is full")

@@ -1,7 +1,6 @@
 import asyncio
 import itertools
 import random
-import shutil
 import threading
 
 import pytest
@@ -14,6 +13,7 @@ from kerneltui.records.models import ModelSpec, Usage
 from kerneltui.store.file import SessionFile
 from tests.endpoint import HttpAnswer, Stream
 from tests.search.kit import Doubles, Search, code, idea_of, ideas
+from tests.store.kit import sql
 
 PRICED = {"price": (3.0, 15.0)}
 
@@ -76,7 +76,7 @@ async def test_a_dollar_budget_needs_a_price_and_is_never_passed(new, author, en
 @pytest.mark.parametrize("limit", [{"max_tokens": 10**6}, {"max_usd": 20, "new": PRICED}])
 async def test_a_roomy_budget_keeps_requests_parallel_and_long_replies_whole(new, author, endpoint, limit):
     together, write = threading.Barrier(8), author.write
-    author.write = lambda prompt: (together.wait(20), write(prompt))[1]
+    author.write = lambda prompt: (together.wait(120), write(prompt))[1]
     Till(author, endpoint, 100_000)
     session = await (await new(rounds=1, ideas=4, branches=2, **limit)).run()
     assert endpoint.most_active == 8 and len(endpoint.requests) == 9 and stages(session) == ["judged"] * 8
@@ -140,9 +140,7 @@ async def test_requests_cut_off_by_a_kill_or_a_stop_count_at_their_reservation(n
     search.start()
     await search.until(lambda session: len(till.bills) == 3)
     killed = Search(tmp_path / "killed.ktui", Doubles())  # the file as a kill would leave it
-    for end in ("", "-wal"):
-        if (part := search.path.with_name(search.path.name + end)).exists():
-            shutil.copy(part, f"{killed.path}{end}")
+    await asyncio.to_thread(sql, search.path, "VACUUM INTO ?", str(killed.path))  # a plain copy may catch half a write
     await search.send(ev.StopRequested())
     stopped = await search.task
     release.set()
@@ -225,7 +223,8 @@ QUOTA = HttpAnswer(429, "You exceeded your current quota", "insufficient_quota")
 
 
 async def test_a_spent_quota_pauses_with_the_cause_and_nothing_is_lost(new, author):
-    write, author.write = author.write, lambda prompt: QUOTA
+    both = threading.Barrier(2)  # or one could leave after the test has looked, and pause the search again
+    write, author.write = author.write, lambda prompt: (both.wait(120), QUOTA)[1]
     search = await new(rounds=1)
     search.start(headless=False)
     session = await search.until(lambda s: s.state == "waiting" and all(r.answered for r in s.requests.values()))

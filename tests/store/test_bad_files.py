@@ -7,6 +7,7 @@ import sqlite3
 import subprocess
 import sys
 import zlib
+from types import SimpleNamespace
 
 import pytest
 
@@ -108,7 +109,9 @@ async def test_a_text_that_is_a_bomb_or_broken_gets_a_message(path, data):
             await file.text("0123")
 
 
-async def test_random_damage_is_either_harmless_or_named(tmp_path):
+async def test_random_damage_is_either_harmless_or_named(tmp_path, monkeypatch):
+    clock = SimpleNamespace(time=lambda: 1_700_000_000.1)  # its bytes are in the file, and would shift every draw
+    monkeypatch.setattr("kerneltui.store.file.time", clock)
     whole, dice, refused = (await write(tmp_path / "whole.ktui")).read_bytes(), random.Random(8), 0
     used = [place for place, byte in enumerate(whole) if byte]
     for _ in range(150):
