@@ -59,22 +59,37 @@ def command(workload: str, as_json: bool, out: Path | None, target: "AskedTarget
 
 
 def _print(found: "Profile", out: Path, workload: str) -> None:
+    from kerneltui.suite.choice import LEAST_GAIN, choose_blocks
+
     shown = [block for block in found.blocks if block.share >= _LEAST_SHARE] or found.blocks[:1]
     click.echo(f"One run takes {found.total_ms:.4g} ms. Blocks nest, so their shares overlap.\n")
     width = shutil.get_terminal_size().columns if sys.stdout.isatty() else math.inf
     click.echo("\n".join(fitted_table(list(map(_row, shown)), width)))
     if hidden := len(found.blocks) - len(shown):
         click.echo(f"and {hidden} below {_LEAST_SHARE:.0%}, which --json lists")
-    if left_out := [block for block in shown if block.reason]:
-        click.echo("\nNot cut out:")
-        for block in left_out:
-            click.echo(f"  {block.name}: {line(block.reason or '', 300)}")
-    if offered := [block for block in shown if block.problem]:
-        best = max(offered, key=lambda block: (len(block.modules) > 1 and not block.leaf, block.share))
-        command = f"kerneltui run {shlex.quote(str(out / best.name))}{' --backward' * best.backward}"
+    for title, note in (("Not cut out:", _reason), ("Cut out for some of its sizes only:", _unserved)):
+        if notes := [block for block in shown if note(block)]:
+            click.echo(f"\n{title}")
+        for words in dict.fromkeys(map(note, notes)):
+            click.echo(f"  {', '.join(block.name for block in notes if note(block) == words)}: {words}")
+    reasons = choose_blocks(found.blocks, {block.name: block.reason for block in found.blocks if block.reason})
+    if any(block.problem for block in found.blocks):
         click.echo(f"\nEach block's problem is in {line(str(out))}")
-        click.echo(f"To search the hot blocks:  kerneltui optimize {line(shlex.quote(workload))} --model MODEL")
-        click.echo(f"To search one:             {line(command)}")
+    if chosen := [block for block in found.blocks if not reasons[block.name]]:
+        command = f"kerneltui run {shlex.quote(str(out / chosen[0].name))}{' --backward' * chosen[0].backward}"
+        click.echo(f"The hot blocks:  {', '.join(block.name for block in chosen)}")
+        click.echo(f"To search them:  kerneltui optimize {line(shlex.quote(workload))} --model MODEL")
+        click.echo(f"To search one:   {line(command)}")
+    else:
+        click.echo(f"No block that was cut out can save {LEAST_GAIN:.0%} of the run.")
+
+
+def _reason(block: "Block") -> str:
+    return line(block.reason or "", 300)
+
+
+def _unserved(block: "Block") -> str:
+    return f"{block.unserved} of {block.calls} calls would stay with PyTorch" * bool(block.unserved)
 
 
 def fitted_table(rows: Sequence[Sequence[object]], width: float) -> list[str]:
@@ -89,6 +104,6 @@ def fitted_table(rows: Sequence[Sequence[object]], width: float) -> list[str]:
 
 def _row(block: "Block") -> tuple[object, ...]:
     times = (f"{ms:.4g}" for ms in (block.time_ms, block.host_ms, block.floor_ms))
-    shapes = line(block.shapes[0], 40) + ", …" * (len(block.shapes) > 1)
+    shapes = line(block.shapes[0] + ", …" * (len(block.shapes) > 1), 43)
     counts = len(block.modules), block.calls, block.launches
     return block.name, f"{block.share:.1%}", *counts, *times, f"{block.most_gain:.2f}×", shapes

@@ -101,7 +101,11 @@ class Describer:
 
     def _tensor(self, value: torch.Tensor, path: str) -> Template:
         plain = type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout == torch.strided
-        if not plain or value.is_nested or value.is_quantized or value.is_meta:
+        if value.is_nested:
+            raise UndescribableError(
+                f"{path} is a nested tensor. nn.TransformerEncoder makes none with enable_nested_tensor=False"
+            )
+        if not plain or value.is_quantized or value.is_meta:
             raise UndescribableError(f"{path} is not a plain, dense tensor")
         if id(value) not in self._numbers:
             self._numbers[id(value)] = len(self.tensors)

@@ -7,7 +7,7 @@ import inspect
 import re
 import textwrap
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -28,6 +28,8 @@ _IGNORED = (
     "_weight_conversions", "_compiled_call", "_compiled_call_impl",
     "generation_config", "_last_compile_config", "_previous_max_cache_length", "_cache",  # only generate() uses these
 )  # fmt: skip
+_DROPOUT = re.compile(r"Drop(out|Path|Block)|StochasticDepth")
+_AT_ANY_RATE = ("training", False)  # among a dropout's attributes, says that it is idle, and so any rate will do
 
 
 class Weight(NamedTuple):
@@ -89,8 +91,13 @@ class _ModuleDescriber(Describer):
     def _module(self, module: torch.nn.Module, path: str) -> Template:
         if isinstance(module, torch.jit.ScriptModule):
             raise UndescribableError(f"{path or 'it'} is TorchScript")
-        if path and any(vars(module).get(name) for name in _HOOKS):
-            raise UndescribableError(f"{path} has a hook")
+        if torch.nn.utils.parametrize.is_parametrized(module):
+            raise UndescribableError(
+                f"{path or 'it'} has a parametrization, such as weight_norm. "
+                "torch.nn.utils.parametrize.remove_parametrizations takes it off"
+            )
+        if path and (hooks := [hook for name in _HOOKS for hook in vars(module).get(name, {}).values()]):
+            raise UndescribableError(f"{path} has a hook, {getattr(hooks[0], '__name__', type(hooks[0]).__name__)}")
         held = self.attributes(module)
         if path and "forward" in held:
             raise UndescribableError(f"the forward of {path} was replaced")
@@ -135,6 +142,33 @@ def _code(function: FunctionType) -> str:
     return repr([*kinds, *(field for field in fields if isinstance(field, str | int | float))])
 
 
+def without_rates(template: Template, idle: Collection[str]) -> Template:
+    """Equal for layers that differ only in the rates of dropouts of the `idle` classes, as under stochastic depth.
+
+    A rate of 0 stays, since such a module may never look at its mode, and then a patch would not either.
+    """
+    return _changed(template, idle, lambda fields: tuple(pair for pair in fields if not _is_a_rate(pair[1])))
+
+
+def at_any_rate(template: Template, idle: Collection[str]) -> Template:
+    """It builds the same module, and `difference` passes over those rates."""
+    return _changed(template, idle, lambda fields: (*fields, _AT_ANY_RATE))
+
+
+def _is_a_rate(template: Template) -> bool:
+    return isinstance(template, tuple) and template[:1] == ("float",) and 0 < float(template[1]) < 1
+
+
+def _changed(template: Template, idle: Collection[str], change: Callable[[Template], Template]) -> Template:
+    match template:
+        case ("module", str(name), code, fields) if name.partition(":")[2] in idle and _DROPOUT.search(name):
+            return "module", name, code, change(fields)
+        case ("module", str(name), code, (parameters, buffers, ("_modules", (kind, parts)), *rest)):
+            parts = tuple((key, _changed(part, idle, change)) for key, part in parts)
+            return "module", name, code, (parameters, buffers, ("_modules", (kind, parts)), *rest)
+    return template
+
+
 def difference(wanted: Template, found: Template, path: str = "") -> str:
     """In words, the first place where two templates differ. Empty if they do not. A class may be in another file."""
     if wanted == found:
@@ -158,6 +192,8 @@ def difference(wanted: Template, found: Template, path: str = "") -> str:
         pairs = [dict(side[-1]) for side in (wanted, found)]
     else:
         return unlike
+    if kind == "module" and _AT_ANY_RATE in wanted[3]:
+        pairs[1] |= {key: item for key, item in pairs[0].items() if key == "training" or _is_a_rate(item)}
     for key in {**pairs[0], **pairs[1]}:
         below = path if key in _WEIGHTS_AND_PARTS[:3] else f"{path}.{key}".lstrip(".")
         if key not in pairs[0] or key not in pairs[1]:

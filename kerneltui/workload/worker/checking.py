@@ -65,7 +65,10 @@ def check_calls(
         wanted = [*after[: len(inputs)], *(after[number] for number in group.form.outputs)]
         if not all(_alike(got, want.to(device)) for got, want in zip([*inputs, *outputs], wanted, strict=True)):
             if not torch.equal(before, _random_state(device)):
-                raise InputError("it draws random numbers, as dropout does, so no kernel can be checked against it")
+                raise InputError(
+                    "it draws random numbers, so no kernel can be checked against it. For dropout, set the rate to 0"
+                    + " or call model.eval()" * (not model.training)
+                )
             advice = ". It is in training mode: call model.eval()" * (group.instance.training and not model.training)
             raise InputError(f"cut out, it does not give what {sample.id.path or 'the model'} gave in the run{advice}")
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import torch
 
 from kerneltui.runtime.block.describe import UndescribableError
-from kerneltui.runtime.block.structure import Structure, index_of, structure_of
+from kerneltui.runtime.block.structure import Structure, index_of, structure_of, without_rates
 from kerneltui.runtime.weights import weights_of
 from kerneltui.workload.blocks import Phase
 from kerneltui.workload.layouts import parts_of
@@ -48,6 +48,7 @@ class Group:
     reason: str = ""  # why it gets no problem
     samples: list[Call] = field(default_factory=list)  # the calls that are recorded
     served: list[Call] = field(default_factory=list)  # those whose sizes and strides its problem has
+    idle: frozenset[str] = frozenset()  # classes of dropouts, if its instances differ in their rates
     within: tuple[str, ...] = ()  # the names of the blocks in whose calls its own are made
 
     @property
@@ -93,11 +94,8 @@ def read_instances(modules: Mapping[str, torch.nn.Module]) -> tuple[dict[str, In
 
 def group_calls(calls: Sequence[Call], instances: Mapping[str, Instance]) -> list[Group]:
     """In the order of their first calls, which also numbers like names."""
-    numbers: dict[object, int] = {}  # a structure is slow to hash
-    kinds = {
-        path: numbers.setdefault((one.class_name, one.structure, one.training), len(numbers))
-        for path, one in instances.items()
-    }
+    idle = _idle_classes(calls, instances)
+    kinds = _kinds(instances, idle)
     sorted_calls: dict[tuple[int, Phase], dict[object, list[Call]]] = defaultdict(lambda: defaultdict(list))
     for call in calls:
         sorted_calls[kinds[call.id.path], call.phase][
@@ -116,10 +114,31 @@ def group_calls(calls: Sequence[Call], instances: Mapping[str, Instance]) -> lis
         for part in parts:
             group = Group(instances[part[0].id.path], phase, part)
             group.reason = reason or _reason(group)
+            if any(instances[path].structure != group.instance.structure for path in group.paths):
+                group.idle = idle
             groups.append(group)
     _name(groups)
     _nest(groups, calls)
     return groups
+
+
+def _idle_classes(calls: Sequence[Call], instances: Mapping[str, Instance]) -> frozenset[str]:
+    """Those that are only called in eval mode, and then compute nothing."""
+    called = [(instances[call.id.path], call.operators) for call in calls]
+    working = {one.class_name for one, operators in called if operators or one.training}
+    return frozenset(one.class_name for one, _ in called) - working
+
+
+def _kinds(instances: Mapping[str, Instance], idle: frozenset[str]) -> dict[str, int]:
+    """A number that like instances share, since a structure is slow to hash."""
+    numbers: dict[object, int] = {}
+    kinds = {}
+    for path, one in instances.items():
+        like = one.structure
+        if not isinstance(like, str):
+            like = like._replace(template=without_rates(like.template, idle))
+        kinds[path] = numbers.setdefault((one.class_name, like, one.training), len(numbers))
+    return kinds
 
 
 def _by_layout(calls: list[Call]) -> list[list[Call]]:

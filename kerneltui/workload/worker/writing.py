@@ -13,6 +13,7 @@ from kerneltui.judge.workspace import PROBLEM_FILE
 from kerneltui.problem.source import BLOCK_RUNTIME, CALLS_FILE, WEIGHTS_FILE, companions, parse_source
 from kerneltui.runtime import block
 from kerneltui.runtime.block.describe import UndescribableError
+from kerneltui.runtime.block.structure import at_any_rate
 from kerneltui.runtime.block.templates import Template
 from kerneltui.text import MAX_SOURCE_BYTES, read_source
 from kerneltui.workload.shapes import Shapes, size_behind
@@ -75,7 +76,7 @@ def describe_block(group: Group, instances: Mapping[str, Instance]) -> dict[str,
         "updates": updates,
         "outputs": form.outputs,
         "names": sorted(set(_names((call, result, updates)))),
-        "module": instance.structure.template,
+        "module": at_any_rate(instance.structure.template, group.idle),
         "weights": [tuple(weight) for weight in instance.structure.weights],
         "frozen": instance.frozen,
         "instances": [tuple(instances[sample.id.path].tensor_paths.values()) for sample in drawn],
