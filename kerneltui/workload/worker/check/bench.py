@@ -76,7 +76,13 @@ class Bench:
         self._lock.give_way(self.wait)
 
     def work(self, model: torch.nn.Module) -> Any:
-        result = self._workload.run(model)
+        """The model itself acts as the copy meanwhile, since a pipeline or a trainer that holds it will call that."""
+        own = vars(self.model)
+        object.__setattr__(self.model, "__dict__", vars(model))
+        try:
+            result = self._workload.run(model)
+        finally:
+            object.__setattr__(self.model, "__dict__", own)
         self.wait()
         return result
 
