@@ -1,7 +1,10 @@
 """What makes real workloads hard to cut up: a cache, keywords, output objects, strides and changing sizes."""
 
+import logging
 from dataclasses import dataclass
+from pathlib import Path
 
+import numpy
 import torch
 from torch import nn
 
@@ -72,10 +75,38 @@ class ByDepth(nn.Module):
         return x.sin() / (self.layer_idx + 1)
 
 
+class Configured(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.settings, self.log = {"out": Path("private"), "power": numpy.int64(3)}, logging.getLogger("work")
+
+    def forward(self, x):
+        return x.sin() ** self.settings["power"]
+
+
+class Logs(Configured):
+    def forward(self, x):
+        self.log.debug("called")
+        return x.sin()
+
+
+class Packs(nn.Module):
+    def forward(self, x, lengths):
+        return nn.utils.rnn.pad_packed_sequence(nn.utils.rnn.pack_padded_sequence(x.T, lengths), total_length=4)[
+            0
+        ].cos()
+
+
+class Splits(nn.Module):
+    def forward(self, x, lengths):
+        return torch.cat([part.cumsum(1) for part in x.split(lengths.tolist(), 1)], 1)
+
+
 def get_model():
     torch.manual_seed(0)
     layers = nn.ModuleList(map(Layer, range(3)))
-    return nn.ModuleList([layers, Noisy(), Private(), ByDepth(0), ByDepth(1), Remembers()]).eval()
+    others = Noisy(), Private(), ByDepth(0), ByDepth(1), Remembers(), Configured(), Logs(), Packs(), Splits()
+    return nn.ModuleList([layers, *others]).eval()
 
 
 def step(layers, x, cache):
@@ -91,4 +122,4 @@ def run(model):
     x = step(model[0], torch.randn(4, 5).T, cache)
     for _ in range(3):
         x = step(model[0], x[-1:].contiguous(), cache)
-    return [part(x) for part in model[1:]]
+    return [part(x) for part in model[1:-2]], model[-2](x, torch.tensor([3])), model[-1](x, torch.tensor([1, 3]))

@@ -118,3 +118,22 @@ def test_an_encoder_that_packs_its_batch_is_told_how_not_to():
     model = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 4, batch_first=True), 2)
     groups = grouped(model, lambda: model(torch.ones(1, 3, 4), src_key_padding_mask=torch.arange(3)[None] > 1))
     assert "enable_nested_tensor=False" in groups["transformer_encoder_layer"].reason
+
+
+def test_a_block_whose_mode_a_patch_would_refuse_is_not_offered():
+    def reasons(model):
+        modules = dict(model.named_modules())
+        groups = group_calls(survey(modules, run), read_instances(modules)[0])
+        return {group.name: group.reason for group in groups}
+
+    def run():
+        model(torch.ones(2, 4)).sum().backward()
+
+    model = nn.Sequential(nn.Linear(4, 4).requires_grad_(False), nn.Dropout(0.0), nn.BatchNorm1d(4).eval())
+    found = reasons(model)
+    assert found["linear"] == ""
+    assert "with 2 in eval mode" in found["sequential_training"]
+    model = nn.Sequential(nn.Sequential(*model[:2]), nn.Linear(4, 4))
+    assert "training mode with no backward pass" in reasons(model)["sequential"]
+    model[0].eval()
+    assert reasons(model)["sequential"] == ""

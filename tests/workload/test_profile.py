@@ -63,7 +63,9 @@ def test_a_profile_groups_calls_and_writes_problems_that_a_patch_can_use(blocks,
     assert 0 < sum(shares) <= 1
 
     reasons = {name: block["reason"] for name, block in blocks.items() if not block["problem"]}
-    assert reasons.keys() == {"noisy", "private", "by_depth", "remembers"}
+    assert reasons.keys() == {"noisy", "private", "by_depth", "remembers", "logs", "splits"}
+    assert reasons["logs"].endswith("cannot hold: log, a Logger; settings.out, a PosixPath")
+    assert "other values than the recorded ones" in reasons["splits"]
     assert "forward changes last" in reasons["remembers"]
     assert "random numbers" in reasons["noisy"]
     assert reasons["private"].startswith("act is")
@@ -90,7 +92,7 @@ def test_a_profile_groups_calls_and_writes_problems_that_a_patch_can_use(blocks,
     drawn = {prefill["Model"]().weight.sum().item() for _ in range(60)}
     assert drawn == {layer.weight.sum().item() for layer in layers}
 
-    bare = shutil.copytree(folder, tmp_path / "bare", ignore=shutil.ignore_patterns("*.pt"))
+    bare = shutil.copytree(folder, tmp_path / "bare", ignore=(without_tensors := shutil.ignore_patterns("*.pt")))
     problem = load(bare / "problem.py")
     block, model = problem["BLOCK"], problem["Model"]()
     assert len(model(*problem["get_inputs"]())) == 2
@@ -106,6 +108,13 @@ def test_a_profile_groups_calls_and_writes_problems_that_a_patch_can_use(blocks,
     assert torch.equal(got.states, wanted.states)
     assert [entry.count for entry in cache.layers] == [6, 6, 7]
     assert all(torch.equal(a.keys, b.keys) for a, b in zip(cache.layers, theirs.layers, strict=True))
+
+    configured = load(blocks["configured"]["problem"])
+    assert "private" not in repr(configured["DESCRIPTION"])
+    assert configured["BLOCK"].mismatch(decoder.Configured()) == ""
+    assert load(blocks["packs"]["problem"])["get_inputs"]()[1].tolist() == [3]
+    bare = shutil.copytree(Path(blocks["packs"]["problem"]).parent, tmp_path / "packs", ignore=without_tensors)
+    assert load(bare / "problem.py")["get_inputs"]()[1].tolist() == [1]
 
     assert [block.mismatch(layer) for layer in layers] == ["", "", ""]
     layers[0].extra = 1

@@ -34,6 +34,14 @@ def laid_out(
     return made.expand(*shape) if any(step == 0 for step in stride) else made
 
 
+def at_least_one(inputs: list[torch.Tensor], *places: int) -> list[torch.Tensor]:
+    """For lengths and counts, which are made up as 0 like any other integer. Recorded ones stay as they are."""
+    for place in places:
+        given = inputs[place]
+        inputs[place] = laid_out(given.shape, given.stride(), given.dtype, given.clamp(min=1))
+    return inputs
+
+
 def _fitted(values: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
     for axis, size in enumerate(shape):
         if size <= values.shape[axis]:

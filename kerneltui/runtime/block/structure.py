@@ -4,6 +4,7 @@ import ast
 import functools
 import hashlib
 import inspect
+import logging
 import re
 import textwrap
 import weakref
@@ -44,6 +45,7 @@ class Structure(NamedTuple):
 
     template: Template
     weights: tuple[Weight, ...]
+    left_behind: tuple[str, ...] = ()  # in words, the attributes that a bare object stands in for
 
 
 def index_of(module: torch.nn.Module) -> tuple[int | None, tuple[str, ...]]:
@@ -65,10 +67,29 @@ def structure_of(module: torch.nn.Module) -> tuple[Structure, dict[str, torch.Te
         Weight(tuple(one.shape), one.stride(), str(one.dtype).removeprefix("torch."), type(one) is torch.nn.Parameter)
         for one in describer.tensors
     )
-    return Structure(template, weights), dict(zip(describer.paths, describer.tensors, strict=True))
+    return Structure(template, weights, tuple(describer.left_behind)), dict(
+        zip(describer.paths, describer.tensors, strict=True)
+    )
 
 
 class _ModuleDescriber(Describer):
+    def __init__(self, index: int | None) -> None:
+        super().__init__(index)
+        self.left_behind: list[str] = []
+
+    def describe(self, value: Any, path: str, in_cache: bool = False) -> Template:
+        if isinstance(value, logging.Logger):  # it leads to every logger of the process
+            return self._stand_in(value, path)
+        if type(value).__module__ == "numpy" and getattr(value, "shape", None) == () and hasattr(value, "item"):
+            value = value.item()
+        return super().describe(value, path, in_cache)
+
+    def _stand_in(self, value: Any, path: str) -> Template:
+        """For a path, a logger or the like, which forward seldom uses. If it does, the block fails its first check."""
+        self.left_behind.append(f"{path}, a {type(value).__name__}")
+        self.nodes.append(value)
+        return "object", "builtins:object", ()
+
     def integer(self, value: int, path: str) -> Template:
         return ("index",) if value == self.index and _INDEX.fullmatch(path.rpartition(".")[2]) else value
 
@@ -86,7 +107,7 @@ class _ModuleDescriber(Describer):
             return "weak", self.describe(value(), path)
         if type(value) is functools.partial:
             return "partial", *(self.describe(part, path) for part in (value.func, value.args, value.keywords))
-        return super().other(value, path)
+        return super().other(value, path) if callable(value) else self._stand_in(value, path)
 
     def _module(self, module: torch.nn.Module, path: str) -> Template:
         if isinstance(module, torch.jit.ScriptModule):

@@ -67,7 +67,6 @@ def check_calls(
             if not torch.equal(before, _random_state(device)):
                 raise InputError(
                     "it draws random numbers, so no kernel can be checked against it. For dropout, set the rate to 0"
-                    + " or call model.eval()" * (not model.training)
                 )
             advice = ". It is in training mode: call model.eval()" * (group.instance.training and not model.training)
             raise InputError(f"cut out, it does not give what {sample.id.path or 'the model'} gave in the run{advice}")
@@ -118,6 +117,28 @@ def works_throughout(
         except REFERENCE_ERRORS:
             return False
     return True
+
+
+def counts_among_inputs(
+    model: torch.nn.Module, folder: Path, calls: Sequence[Sequence[torch.Tensor]], device: torch.device
+) -> list[int]:
+    """The inputs whose made-up values must be 1, and not 0. Raises InputError if neither will do.
+
+    A patch has no recorded values, and runs the block on none or on made-up ones when it is imported.
+    """
+    integers = [place for place, one in enumerate(calls[0]) if not (one.is_floating_point() or one.is_complex())]
+    if not integers or device.type != "cpu":  # a GPU does not survive an index that is out of range
+        return []
+    given = loading.draw_inputs(loading.run_problem(folder, {}), device)
+    positive = [place for place in integers if all(bool(call[place].gt(0).all()) for call in calls)]
+    for counts in ([], [place for place in positive if given[place].dtype != torch.bool]):
+        inputs = [recorded.laid_out(one.shape, one.stride(), one.dtype, None) for one in given]
+        try:
+            call(model, recorded.at_least_one(inputs, *counts))
+            return counts
+        except REFERENCE_ERRORS as error:
+            why = loading.explain(error, "").splitlines()[0]
+    raise InputError(f"it fails on other values than the recorded ones, which a patch does not have: {why}")
 
 
 def admit(folder: Path, group: Group, backend: Backend) -> None:

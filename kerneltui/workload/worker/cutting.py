@@ -70,11 +70,14 @@ class Cutter:
         for shapes in candidates(writing.input_names(group.form), layouts, group.samples[0].layouts):
             (folder / PROBLEM_FILE).write_text(writing.problem_source(group, description, shapes), "utf-8")
             if model is None:
-                model = checking.build(folder, group, device)
-                checking.check_calls(model, folder, group, self.instances, self.samples, device)
+                with _blaming_stand_ins(group):
+                    model = checking.build(folder, group, device)
+                    checking.check_calls(model, folder, group, self.instances, self.samples, device)
             if not shapes.ranges or checking.works_throughout(model, folder, shapes.ranges, device):
                 break
         assert model is not None
+        if counts := checking.counts_among_inputs(model, folder, calls, device):
+            (folder / PROBLEM_FILE).write_text(writing.problem_source(group, description, shapes, counts), "utf-8")
         served = set(filter(shapes.serves, set(layouts)))
         group.served = [call for call in group.calls if call.layouts in served]
         context = write_context(
@@ -84,6 +87,19 @@ class Cutter:
         del model
         with torch.set_grad_enabled(group.phase == "training"):
             checking.admit(folder, group, self.backend)
+
+
+@contextmanager
+def _blaming_stand_ins(group: Group) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        structure = group.instance.structure
+        if isinstance(structure, str) or not structure.left_behind or disk_is_full(error):
+            raise
+        said = str(error) if isinstance(error, InputError) else f"cut out, it fails: {explain(error, '')}"
+        lacks = "; ".join(structure.left_behind[:3])
+        raise InputError(f"{said.splitlines()[0]}. It may need what a problem cannot hold: {lacks}") from error
 
 
 @contextmanager

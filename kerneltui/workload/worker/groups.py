@@ -1,9 +1,12 @@
 """Sorts calls into blocks: by the module's structure, the phase, and the form and layouts of the call."""
 
+import functools
+import inspect
 import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
@@ -34,6 +37,8 @@ class Instance:
     all_bytes: int  # of its tensors
     weight_bytes: int  # that every call reads: of a table, it reads little
     training: bool
+    in_eval: tuple[str, ...]  # the paths of its parts, itself included
+    in_training: tuple[str, ...]  # likewise, of those that look at their mode
     leaf: bool
 
 
@@ -87,9 +92,20 @@ def read_instances(modules: Mapping[str, torch.nn.Module]) -> tuple[dict[str, In
             all_bytes=sum(one.nbytes for one in tensors.values()),
             weight_bytes=sum({id(one): one.nbytes for part in parts for one in part.parameters(False)}.values()),
             training=module.training,
+            in_eval=tuple(name for name, part in module.named_modules() if not part.training),
+            in_training=tuple(name for name, part in module.named_modules() if part.training and _is_modal(type(part))),
             leaf=next(module.children(), None) is None,
         )
     return instances, dict(named.values())
+
+
+@functools.cache
+def _is_modal(kind: Any) -> bool:
+    """As a patch sees it: by its forward, and by its other methods unless they are PyTorch's."""
+    own = [vars(base) for base in kind.__mro__ if not base.__module__.startswith("torch.")]
+    names = {"forward", *(name for held in own for name in held if not name.startswith("__"))}
+    methods = (inspect.unwrap(one) for name in names if inspect.isfunction(one := getattr(kind, name, None)))
+    return any("training" in method.__code__.co_names for method in methods if inspect.isfunction(method))
 
 
 def group_calls(calls: Sequence[Call], instances: Mapping[str, Instance]) -> list[Group]:
@@ -137,7 +153,7 @@ def _kinds(instances: Mapping[str, Instance], idle: frozenset[str]) -> dict[str,
         like = one.structure
         if not isinstance(like, str):
             like = like._replace(template=without_rates(like.template, idle))
-        kinds[path] = numbers.setdefault((one.class_name, like, one.training), len(numbers))
+        kinds[path] = numbers.setdefault((one.class_name, like, one.in_eval), len(numbers))
     return kinds
 
 
@@ -157,8 +173,14 @@ def _reason(group: Group) -> str:
         return "it computes nothing"
     if not form.inputs:
         return "it takes no tensor"
-    if group.phase == "training" and not instance.training:
-        return "gradients flow through it in eval mode, and only training mode is judged. Call model.train()"
+    if group.phase == "training" and instance.in_eval:
+        part = f"with {instance.in_eval[0]} " * instance.training
+        return f"gradients flow through it {part}in eval mode, and only training mode is judged. Call model.train()"
+    if group.phase != "training" and instance.in_training:
+        return (
+            "it is in training mode with no backward pass, and a patch would pass it by. Call eval() on the model or "
+            "on its frozen parts, or checkpoint with use_reentrant=False"
+        )
     return ""
 
 

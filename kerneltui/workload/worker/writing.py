@@ -32,7 +32,7 @@ returns the call's new tensors:
 
 import torch
 from block_{name} import DESCRIPTION
-from {runtime} import Block
+from {runtime} import Block{more_imports}
 {base_import}
 
 {sizes}BLOCK = Block(DESCRIPTION, __file__, calls="{calls}", weights="{weights}")
@@ -48,9 +48,9 @@ class Model({base}):
 
 def get_inputs():
     """Recorded values. Each entry is a shape, its strides and a dtype."""
-    return BLOCK.inputs(
+    {inputs} BLOCK.inputs(
 {layouts}
-    )
+    ){counts}
 
 
 def get_init_inputs():
@@ -162,7 +162,8 @@ def _own_files(modules: set[str], workload: Path) -> dict[str, Path]:
     }
 
 
-def problem_source(group: Group, description: Mapping[str, Any], shapes: Shapes) -> str:
+def problem_source(group: Group, description: Mapping[str, Any], shapes: Shapes, counts: Sequence[int] = ()) -> str:
+    """`counts` are the places of the inputs that must not be made up as 0."""
     names = input_names(group.form)
     module, _, path = description["module"][1].partition(":")
     top, dot, nested = path.partition(".")
@@ -178,6 +179,9 @@ def problem_source(group: Group, description: Mapping[str, Any], shapes: Shapes)
         base_import=f"from {module} import {top}" + f" as {alias}" * (alias != top),
         base=alias + dot + nested,
         sizes="".join(sizes),
+        more_imports=", recorded" * bool(counts),
+        inputs="inputs =" if counts else "return",
+        counts=f"\n    return recorded.at_least_one(inputs, {', '.join(map(str, counts))})" * bool(counts),
         calls=CALLS_FILE,
         weights=WEIGHTS_FILE,
         arguments=", ".join(names),
