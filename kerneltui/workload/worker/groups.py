@@ -1,12 +1,10 @@
 """Sorts calls into blocks: by the module's structure, the phase, and the form and layouts of the call."""
 
-import functools
 import inspect
 import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 
@@ -71,6 +69,7 @@ def read_instances(modules: Mapping[str, torch.nn.Module]) -> tuple[dict[str, In
     """With all their tensors, each under one path."""
     instances: dict[str, Instance] = {}
     named: dict[int, tuple[str, torch.Tensor]] = {}
+    modal = set(filter(_is_modal, {type(module) for module in modules.values()}))
     for path, module in modules.items():
         structure: Structure | str
         try:
@@ -93,14 +92,13 @@ def read_instances(modules: Mapping[str, torch.nn.Module]) -> tuple[dict[str, In
             weight_bytes=sum({id(one): one.nbytes for part in parts for one in part.parameters(False)}.values()),
             training=module.training,
             in_eval=tuple(name for name, part in module.named_modules() if not part.training),
-            in_training=tuple(name for name, part in module.named_modules() if part.training and _is_modal(type(part))),
+            in_training=tuple(name for name, part in module.named_modules() if part.training and type(part) in modal),
             leaf=next(module.children(), None) is None,
         )
     return instances, dict(named.values())
 
 
-@functools.cache
-def _is_modal(kind: Any) -> bool:
+def _is_modal(kind: type) -> bool:
     """As a patch sees it: by its forward, and by its other methods unless they are PyTorch's."""
     own = [vars(base) for base in kind.__mro__ if not base.__module__.startswith("torch.")]
     names = {"forward", *(name for held in own for name in held if not name.startswith("__"))}
