@@ -14,7 +14,7 @@ import tempfile
 import traceback
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 gc.disable()  # imports make many objects and no garbage
 
@@ -22,16 +22,14 @@ import msgspec
 
 # Dispatch modes and the profiler import these two on first use, which would cost each runner seconds.
 import torch._dynamo
-import torch._inductor.config
+import torch._inductor.config  # noqa: F401
 
 from kerneltui.judge import protocol
 from kerneltui.judge.confinement import PROBLEM_FOLDER, standing_access
+from kerneltui.judge.worker.common.loaded_files import record_loads
 from kerneltui.judge.worker.requests import serve
 from kerneltui.judge.worker.runner.forkserver import ForkServer
-from kerneltui.problem.source import absolute_paths
 from kerneltui.sandbox import confine
-from kerneltui.sandbox.access import Access
-from kerneltui.sandbox.loaded import LoadRecorder
 from kerneltui.sandbox.process import signal_group
 from kerneltui.sandbox.syscalls import syscall_filter
 
@@ -93,7 +91,7 @@ def _become_worker(launch: protocol.Launch, engine: socket.socket) -> NoReturn:
         setup = msgspec.msgpack.decode(protocol.receive(engine), type=protocol.Setup)
         access = standing_access(setup.spec)
         server = ForkServer(setup, access, engine)
-        _record_loads(setup, access)
+        record_loads(setup.spec.problem, Path(setup.scratch), Path(setup.scratch) / PROBLEM_FOLDER, access)
         # Read only now, so that they are not even in a runner's memory.
         os.environ.update(msgspec.msgpack.decode(protocol.receive(engine), type=dict[str, str]))
         serve(engine, setup, server)
@@ -101,21 +99,6 @@ def _become_worker(launch: protocol.Launch, engine: socket.socket) -> NoReturn:
         traceback.print_exc()
     finally:
         os._exit(0)
-
-
-def _record_loads(setup: protocol.Setup, known: Access) -> None:
-    scratch = Path(setup.scratch)
-    recorder = LoadRecorder(scratch, scratch / PROBLEM_FOLDER, known)
-    recorder.watch()
-    for name in absolute_paths(setup.spec.problem):  # a native library may read them
-        recorder.note_file(name)
-    from_file = torch.UntypedStorage.from_file
-
-    def noted(*arguments: Any, **options: Any) -> Any:
-        recorder.note_file(arguments[0] if arguments else options.get("filename"))
-        return from_file(*arguments, **options)
-
-    torch.UntypedStorage.from_file = staticmethod(noted)  # type: ignore[method-assign]  # safetensors maps files by it
 
 
 _launch_workers(socket.socket(fileno=int(sys.argv[1])))

@@ -5,18 +5,16 @@ import os
 import sys
 import time
 from pathlib import Path
-from typing import Any
-
-import torch
 
 from kerneltui.hardware import locks
 from kerneltui.hardware.targets import TARGETS
-from kerneltui.problem.source import absolute_paths, companions, parse_source
+from kerneltui.judge.worker.common.loaded_files import record_loads
+from kerneltui.problem.source import companions, parse_source
 from kerneltui.records.problem import Problem
 from kerneltui.sandbox import confine
 from kerneltui.sandbox.access import Access, named_access, python_access, rules_for, system_access
 from kerneltui.sandbox.environment import download_environment, offline_environment
-from kerneltui.sandbox.loaded import LoadRecorder, loaded_access
+from kerneltui.sandbox.loaded import loaded_access
 from kerneltui.text import read_source
 from kerneltui.workload.check_protocol import CheckRequest, Findings, Survey
 from kerneltui.workload.worker import child
@@ -29,17 +27,7 @@ from kerneltui.workload.worker.check.selection import Patch, select
 def _survey(path: Path, target: str, scratch: Path, lock: locks.DeviceLock) -> Survey:
     source = read_source(path)
     files, needs = companions(parse_source(source, path.name), path.parent)
-    recorder = LoadRecorder(scratch, path.parent, system_access() | python_access())
-    recorder.watch()
-    for name in absolute_paths(Problem(path.name, source, files)):  # a native library may read them
-        recorder.note_file(name)
-    from_file = torch.UntypedStorage.from_file
-
-    def noted(*arguments: Any, **options: Any) -> Any:
-        recorder.note_file(arguments[0] if arguments else options.get("filename"))
-        return from_file(*arguments, **options)
-
-    torch.UntypedStorage.from_file = staticmethod(noted)  # type: ignore[method-assign]  # safetensors maps files by it
+    record_loads(Problem(path.name, source, files), scratch, path.parent, system_access() | python_access())
     started = time.monotonic()
     bench = Bench(path, target, lock)
     with child.blamed(path, "run(model)"):
