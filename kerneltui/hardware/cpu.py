@@ -12,6 +12,7 @@ import psutil
 from kerneltui.records.hardware import Device, Sample
 
 LABEL = "CPU"
+_CACHES = Path("/sys/devices/system/cpu/cpu0/cache")
 _FEATURES = (
     "sse4_2",
     "avx",
@@ -37,23 +38,27 @@ def _info(key: str) -> str:
     return found[1].strip() if found else ""
 
 
-def _last_cache_bytes() -> int:
-    sizes = [0]
-    for path in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size"):
+def _data_cache_bytes() -> list[int]:
+    """The smallest first."""
+    sizes = []
+    for cache in _CACHES.glob("index*"):
         with suppress(OSError, ValueError):
-            sizes.append(int(path.read_text().strip().removesuffix("K")) * 1024)
-    return max(sizes)
+            if (cache / "type").read_text().strip() != "Instruction":
+                sizes.append(int((cache / "size").read_text().strip().removesuffix("K")) * 1024)
+    return sorted(sizes)
 
 
 def describe(software: str = "") -> Device:
     flags = _info("flags|Features").split()
+    *inner_caches, last_cache = _data_cache_bytes() or [0]
     return Device(
         "cpu",
         _info("model name") or platform.machine(),
         platform.machine(),
         units=cores(),
         memory_bytes=psutil.virtual_memory().total,
-        cache_bytes=_last_cache_bytes(),
+        cache_bytes=last_cache,
+        inner_cache_bytes=tuple(inner_caches),
         features=tuple(feature for feature in _FEATURES if feature in flags),
         software=software,
     )

@@ -17,6 +17,7 @@ class Device(Record):
     units: int = 0  # multiprocessors, or cores
     memory_bytes: int = 0
     cache_bytes: int = 0  # L2 on cuda, the last level on cpu
+    inner_cache_bytes: tuple[int, ...] = ()  # on cpu, of the data caches before that one, from L1 on
     shared_bytes_per_block: int = 0  # with the opt-in
     shared_bytes_per_unit: int = 0
     registers_per_unit: int = 0
