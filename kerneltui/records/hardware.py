@@ -17,13 +17,13 @@ class Device(Record):
     units: int = 0  # multiprocessors, or cores
     memory_bytes: int = 0
     cache_bytes: int = 0  # L2 on cuda, the last level on cpu
-    inner_cache_bytes: tuple[int, ...] = ()  # on cpu, of the data caches before that one, from L1 on
     shared_bytes_per_block: int = 0  # with the opt-in
     shared_bytes_per_unit: int = 0
     registers_per_unit: int = 0
     threads_per_unit: int = 0
     features: tuple[str, ...] = ()  # vector extensions on cpu, such as "avx2"
     software: str = ""  # "torch 2.11.0, CUDA 13.0"
+    inner_cache_bytes: tuple[int, ...] = ()  # on cpu, of the data caches before the last, from L1 on
 
 
 class Sample(Record):
