@@ -65,6 +65,7 @@ def _outcome(session: Session, idea: Idea) -> str:
         if change is not None and seed and seed.verdict and (before := seed.verdict.timing):
             tie = not (timing.beats(before) or before.beats(timing))
             said += ", a tie with its seed" if tie else f", {change:+.1%} speed over its seed"
+        said += ", on a disturbed timing" * best.disturbed
         said += ", by older checks that it may now fail" if best.outdated else ""
     elif verdicts:
         earlier = [timing for b in idea.branches if (timing := session.branches[b].overturned)]

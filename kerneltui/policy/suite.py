@@ -155,7 +155,7 @@ def _best(session: Session | None) -> Verdict | None:
 
 def best_is_disturbed(session: Session | None) -> bool:
     verdict = _best(session)
-    return bool(verdict and verdict.timing and verdict.timing.disturbed)
+    return bool(verdict and verdict.disturbed)
 
 
 def any_best_is_disturbed(sessions: Mapping[str, Session]) -> bool:

@@ -81,6 +81,10 @@ class Branch(Struct):
     def outdated(self) -> bool:
         return bool(self.verdict and self.verdict.outdated)
 
+    @property
+    def disturbed(self) -> bool:
+        return bool(self.verdict and self.verdict.disturbed)
+
 
 class RecordedRequest(Struct):
     asked: Asked

@@ -125,5 +125,9 @@ class Verdict(Record):
         return self.outcome == "correct" and self.rules < RULES
 
     @property
+    def disturbed(self) -> bool:
+        return bool(self.timing and self.timing.disturbed)
+
+    @property
     def speedup(self) -> float | None:
         return self.timing.speedup if self.timing and self.outcome == "correct" else None

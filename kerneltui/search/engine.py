@@ -5,6 +5,7 @@ from typing import Literal
 
 from kerneltui.hardware.targets import TARGETS
 from kerneltui.policy import pending
+from kerneltui.policy.disturbed import worth_timing_again
 from kerneltui.policy.outdated import outdated_in_use, unproven
 from kerneltui.policy.seeds import choose_seeds
 from kerneltui.policy.stopping import out_of_time, stop_reason
@@ -123,6 +124,7 @@ class Engine:
             await journal.record(*trials)
             await journal.show("tuning")
             await self._grow(round_)
+        await self.evaluator.time_again(worth_timing_again(session, round_))
         await self.evaluator.settle()
         await self._grow(round_)
         if not pending.round_complete(session, round_):

@@ -44,6 +44,7 @@ class Evaluator:
         self._no_room = False
         self._judged_again: set[str] = set()  # in this run, so that no loop can go on for ever
         self._confirmed: set[str] = set()
+        self._quiet = False  # the latest timing was not disturbed
 
     @property
     def can_judge(self) -> bool:
@@ -194,6 +195,17 @@ class Evaluator:
         await self._journal.note(f"judging again, by today's checks: {', '.join(branch.id for branch in branches)}")
         await all_of(map(one, branches))
 
+    async def time_again(self, branches: Sequence[Branch]) -> None:
+        """Replace disturbed timings, for as long as the device is quiet. So one that stays busy costs nothing."""
+        for branch in branches:
+            if self._quiet and branch.disturbed and not (build := await self.build(branch)).failure:
+                await self._journal.show(f"timing {branch.id} again")
+                async with self._turn(branch) as judges:
+                    verdict = await judges.judge(build, confirm=bool(branch.verdict and branch.verdict.confirmed))
+                self._quiet = not verdict.disturbed
+                if self._quiet:
+                    await self._record(branch, verdict)
+
     async def settle(self) -> bool:
         """Judge until the best and the seeds hold under today's checks. Returns whether any had to be judged again.
 
@@ -225,6 +237,7 @@ class Evaluator:
     async def _record(self, branch: Branch, verdict: Verdict) -> None:
         """The verdict also replaces those of other branches with the same code."""
         verdict = self._journal.scrub.verdict(without_values(verdict) if is_block(self._session.problem) else verdict)
+        self._quiet = not verdict.disturbed if verdict.timing else self._quiet
         alike = [branch, *(twin for twin in self._session.twins(branch) if twin is not branch)]
         self._judged_again |= {one.id for one in alike if one.verdict}
         await self._journal.record(*(ev.BranchJudged(one.id, verdict, one.same_as) for one in alike))

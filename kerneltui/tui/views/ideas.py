@@ -34,7 +34,7 @@ def row(session: Session, key: str, width: int) -> Line:
         ratio = nodes.gain_over(session, best, idea.parent)
         outcome = figures.gain(ratio) if ratio else nodes.result(session, best)
         if ratio:
-            outcome = [(outcome[0][0] + "*" * nodes.disturbed(best) + "?" * best.outdated, outcome[0][1])]
+            outcome = [(outcome[0][0] + "*" * best.disturbed + "?" * best.outdated, outcome[0][1])]
     right += [(f" {outcome[0][0]:>5}", outcome[0][1])]
     return spread(left, toned(right, "faint") if idea.pruned else right, width)
 

@@ -68,7 +68,7 @@ def result(session: Session, branch: Branch) -> Line:
         speedup = branch.speedup / lead(session)
         tone = "best bold" if branch.id == session.best else "good" if speedup >= 1 else ""
         said = ("≈" if ties_best(session, branch) else "") + figures.percent(speedup)
-        said += "*" * disturbed(branch)
+        said += "*" * branch.disturbed
         return [(f"{said}?", "warn")] if branch.outdated else [(said, tone)]
     if branch.verdict:
         _, tone, words = OUTCOMES[branch.verdict.outcome]
@@ -76,10 +76,6 @@ def result(session: Session, branch: Branch) -> Line:
     if branch.cancelled:
         return [("cancelled", "faint")]
     return [(f"{branch.stage}…", "warn")] if session.state == "running" else [(f"awaits {branch.stage}", "muted")]
-
-
-def disturbed(branch: Branch) -> bool:
-    return bool(branch.verdict and branch.verdict.timing and branch.verdict.timing.disturbed)
 
 
 def ties_best(session: Session, branch: Branch) -> bool:
