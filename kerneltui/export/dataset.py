@@ -97,6 +97,7 @@ async def _outcome(file: SessionFile, session: Session, branch: Branch | None) -
         "speedup_strongest": session.strongest.speedup(timing) if timing and session.strongest else None,
         "speedup": timing.speedup if timing else None,
         "time_ms": timing.time_ms if timing else None,
+        "disturbed": timing.disturbed if timing else "",
         "peak_bytes": verdict.peak_bytes if verdict and timing else None,
         "shapes": [
             {"sizes": sizes_words(shape.sizes), "time_ms": shape.timing.time_ms, "speedup": shape.timing.speedup}
