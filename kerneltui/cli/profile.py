@@ -56,6 +56,8 @@ def command(workload: str, as_json: bool, out: Path | None, target: "AskedTarget
         click.echo(json.dumps({"total_ms": found.total_ms, "blocks": blocks}))
     else:
         _print(found, out, workload)
+    if found.uncheckable:
+        click.echo(f"\n`optimize` could not check a patch: {line(found.uncheckable, 300)}", err=True)
 
 
 def _print(found: "Profile", out: Path, workload: str) -> None:

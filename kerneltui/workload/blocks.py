@@ -37,6 +37,7 @@ class Block(Record, rename={"class_name": "class"}):
 class Profile(Record):
     total_ms: float
     blocks: tuple[Block, ...]  # the largest share first
+    uncheckable: str = ""  # why the end-to-end check would fail, whatever the kernels
 
 
 class ProfileRequest(Record):

@@ -3,6 +3,7 @@
 import logging
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy
 import torch
@@ -78,10 +79,11 @@ class ByDepth(nn.Module):
 class Configured(nn.Module):
     def __init__(self):
         super().__init__()
-        self.settings, self.log = {"out": Path("private"), "power": numpy.int64(3)}, logging.getLogger("work")
+        self.settings = SimpleNamespace(out=Path("private"), power=numpy.int64(3))
+        self.log = logging.getLogger("work")
 
     def forward(self, x):
-        return x.sin() ** self.settings["power"]
+        return x.sin() ** self.settings.power
 
 
 class Logs(Configured):

@@ -5,6 +5,7 @@ import torch
 
 from kerneltui.hardware.locks import CPU, DeviceLock
 from kerneltui.workload.worker.check.bench import Bench
+from kerneltui.workload.worker.check.effects import can_be_compared, effects_of
 
 PIPELINE = """
 import torch
@@ -39,3 +40,29 @@ def test_a_workload_that_holds_its_model_as_a_pipeline_does_runs_the_copy(bench_
     patched[0].forward = torch.neg
     assert [bench.run(model).item() for model in (patched, bench.copy(), patched)] == [-1, 1, -1]
     assert bench.model(torch.ones(1)).item() == 1
+
+
+LAZY = """
+import time, types, torch
+
+class Cache:
+    def __init__(self):
+        self.keys = torch.ones(1)
+
+def get_model():
+    return torch.nn.LazyLinear(2)
+
+def run(model):
+    result = types.SimpleNamespace(images=[model(torch.ones(3))], seconds=time.time(), cache=Cache())
+    result.again = types.SimpleNamespace(result=result)
+    return result
+"""
+
+
+def test_a_lazy_model_is_copied_with_its_weights_and_a_plain_object_is_compared_by_its_tensors(bench_of):
+    bench = bench_of(LAZY)
+    first, second = (effects_of(bench, bench.copy()).outputs for _ in range(2))
+    assert list(first) == ["the output.images[0]"]
+    torch.testing.assert_close(first, second)
+    assert can_be_compared(bench.run(bench.copy()))
+    assert not can_be_compared([None, object()])

@@ -196,6 +196,22 @@ def test_a_faulty_workload_is_refused_with_the_cause(model, run, said, tmp_path)
     assert not list((tmp_path / "out").iterdir())
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("attribute", "result", "said"),
+    [("None", "None", "returns no tensor"), ("threading.Lock()", "y", "copy.deepcopy"), ("None", "y", None)],
+)
+def test_a_profile_tells_early_that_no_patch_could_be_checked(attribute, result, said, tmp_path):
+    (tmp_path / "work.py").write_text(
+        "import threading, torch\n"
+        f"def get_model():\n    (model := torch.nn.Tanh()).held = {attribute}\n    return model\n"
+        f"def run(model):\n    y = model(torch.randn(4))\n    return {result}\n"
+    )
+    found = asyncio.run(profile(load_workload(str(tmp_path / "work.py")), tmp_path / "out", "cpu"))
+    assert found.blocks[0].problem
+    assert said in found.uncheckable if said else not found.uncheckable
+
+
 def test_a_workload_is_read_without_running_it(tmp_path):
     assert [load_workload(name).name for name in shipped_workloads()] == shipped_workloads()
     with pytest.raises(InputError, match="Did you mean tiny_mlp"):

@@ -9,7 +9,7 @@ import re
 import textwrap
 import weakref
 from collections.abc import Callable, Collection, Mapping
-from types import FunctionType
+from types import FunctionType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -107,6 +107,9 @@ class _ModuleDescriber(Describer):
             return "weak", self.describe(value(), path)
         if type(value) is functools.partial:
             return "partial", *(self.describe(part, path) for part in (value.func, value.args, value.keywords))
+        if type(value) is SimpleNamespace:  # only its own constructor can make one
+            self.note(value)
+            return "object", "argparse:Namespace", self.pairs(self.attributes(value), path)
         return super().other(value, path) if callable(value) else self._stand_in(value, path)
 
     def _module(self, module: torch.nn.Module, path: str) -> Template:

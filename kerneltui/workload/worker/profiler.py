@@ -19,6 +19,8 @@ from kerneltui.runtime.weights import weights_of
 from kerneltui.workload.blocks import NOT_NAMED, Block, Profile, ProfileRequest
 from kerneltui.workload.worker import child, timing
 from kerneltui.workload.worker.capture import capture, choose_samples, save
+from kerneltui.workload.worker.check.bench import copy_of
+from kerneltui.workload.worker.check.effects import can_be_compared
 from kerneltui.workload.worker.cutting import Cutter
 from kerneltui.workload.worker.groups import Group, Instance, group_calls, read_instances
 from kerneltui.workload.worker.survey import Call, survey
@@ -41,6 +43,7 @@ class _Watched(NamedTuple):
     rates: _Rates
     instances: dict[str, Instance]
     groups: list[Group]  # the largest share first
+    uncheckable: str
 
 
 def profile(request: ProfileRequest) -> Profile:
@@ -56,7 +59,7 @@ def profile(request: ProfileRequest) -> Profile:
     for group in seen.groups:
         with lock.held("free" if group.reason else "shared"):
             blocks.append(_block(group, cutter.cut_out(group), seen))
-    return Profile(seen.total_ms, tuple(blocks))
+    return Profile(seen.total_ms, tuple(blocks), seen.uncheckable)
 
 
 def _watch(request: ProfileRequest, backend: Backend, lock: DeviceLock) -> _Watched:
@@ -72,13 +75,13 @@ def _watch(request: ProfileRequest, backend: Backend, lock: DeviceLock) -> _Watc
         seed_everything(0)
         model.zero_grad()
 
-    def run() -> None:
+    def run() -> object:
         with child.blamed(path, what):
-            workload.run(model)
+            return workload.run(model)
 
-    def run_in_steps() -> None:
+    def run_in_steps() -> object:
         with watched(modules, giving_way):
-            run()
+            return run()
 
     def giving_way(id: CallId, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
@@ -86,7 +89,8 @@ def _watch(request: ProfileRequest, backend: Backend, lock: DeviceLock) -> _Watc
         return forward(*args, **kwargs)
 
     with lock.held("shared"):
-        run_in_steps()
+        uncheckable = _why_no_copy(model, path)
+        has_results = can_be_compared(run_in_steps())
     what = "run(model), called again,"
     total_ms, times, rates = 1.0, timing.Times({}, {}), _Rates(1.0, 1.0)
     if not request.classes:
@@ -108,7 +112,17 @@ def _watch(request: ProfileRequest, backend: Backend, lock: DeviceLock) -> _Watc
         save({key: tensor.detach() for key, tensor in tensors.items() if key in keys}, samples / WEIGHTS_FILE)
         prepare()
         capture(modules, instances, groups, run_in_steps, samples)
-    return _Watched(total_ms, times, rates, instances, groups)
+    if not (has_results or any(call.phase == "training" for call in calls)):
+        uncheckable = "run(model) returns no tensor and makes no gradient. Return its results"
+    return _Watched(total_ms, times, rates, instances, groups, uncheckable)
+
+
+def _why_no_copy(model: torch.nn.Module, path: Path) -> str:
+    try:
+        copy_of(model, path)
+    except InputError as error:
+        return str(error)
+    return ""
 
 
 def _modules_of(model: object, device: torch.device) -> dict[str, torch.nn.Module]:

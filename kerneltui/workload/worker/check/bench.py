@@ -20,8 +20,24 @@ SEED = 0
 _COMPILING = (CallbackTrigger.DYNAMO, CallbackTrigger.LAZY_BACKWARD)
 
 
+def copy_of(
+    model: torch.nn.Module, path: Path, change: Callable[[torch.Tensor], torch.Tensor] = lambda tensor: tensor
+) -> torch.nn.Module:
+    """It has the model's own tensors, but for those of which `change` makes new ones. Raises InputError."""
+    attributes = [value for module in model.modules() for value in vars(module).values()]
+    memo: dict[int, Any] = {}
+    for tensor in (*weights_of(model).values(), *attributes):
+        if isinstance(tensor, torch.Tensor) and id(tensor) not in memo:
+            with torch.no_grad():
+                new = change(tensor)
+            wrap = new is not tensor and isinstance(tensor, torch.nn.Parameter)
+            memo[id(tensor)] = torch.nn.Parameter(new, tensor.requires_grad) if wrap else new
+    with child.blamed(path, "copy.deepcopy(model)"):
+        return copy.deepcopy(model, memo)
+
+
 class Bench:
-    """The model itself is never run, so every copy starts as `get_model()` left it. Raises InputError."""
+    """Only copies are run, so each starts as `get_model()` left the model. Raises InputError."""
 
     def __init__(self, path: Path, target: str, lock: DeviceLock) -> None:
         self.path, self.on_gpu, self._lock = path, target == "cuda", lock
@@ -32,6 +48,9 @@ class Bench:
             self.model: torch.nn.Module = self._workload.get_model()
         if not isinstance(self.model, torch.nn.Module):
             raise InputError(f"get_model() must return a torch.nn.Module, and returned a {type(self.model).__name__}")
+        if any(map(torch.nn.parameter.is_lazy, weights_of(self.model).values())):
+            with child.blamed(path, "run(model)"):  # a lazy module makes its weights in its first call
+                self._workload.run(self.model)
         self.device = torch.device(target)
         self.warm: WeakKeyDictionary[torch.nn.Module, float] = WeakKeyDictionary()  # the milliseconds of a run
         self.disturbed = ""  # what disturbed the latest timing, if anything did. It is known only on the CPU
@@ -48,17 +67,7 @@ class Bench:
         return tensor.to("cpu", copy=True)
 
     def copy(self, change: Callable[[torch.Tensor], torch.Tensor] = lambda tensor: tensor) -> torch.nn.Module:
-        """It has the model's own tensors, but for those of which `change` makes new ones."""
-        attributes = [value for module in self.model.modules() for value in vars(module).values()]
-        memo: dict[int, Any] = {}
-        for tensor in (*weights_of(self.model).values(), *attributes):
-            if isinstance(tensor, torch.Tensor) and id(tensor) not in memo:
-                with torch.no_grad():
-                    new = change(tensor)
-                wrap = new is not tensor and isinstance(tensor, torch.nn.Parameter)
-                memo[id(tensor)] = torch.nn.Parameter(new, tensor.requires_grad) if wrap else new
-        with child.blamed(self.path, "copy.deepcopy(model)"):
-            return copy.deepcopy(self.model, memo)
+        return copy_of(self.model, self.path, change)
 
     def rewind(self, model: torch.nn.Module) -> None:
         """Undoes what earlier runs did to the weights, such as an optimizer's steps."""

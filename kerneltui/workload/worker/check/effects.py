@@ -6,14 +6,17 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from types import ModuleType
 from typing import Any
 
 import numpy
 import torch
 
+from kerneltui.runtime.block.describe import is_cache
 from kerneltui.workload.worker.check.bench import Bench
 
 _CANCELLED = 0.01  # of a usual gradient. A smaller one is mostly rounding, and is measured against this much.
+_DEEPEST = 2  # of plain objects within each other, which may lead to all that the process holds
 _CHUNK = 1 << 22
 Tensors = dict[str, torch.Tensor]
 
@@ -33,14 +36,30 @@ class Effects:
         return self.logits | self.outputs | self.gradients
 
 
-def _leaves(value: Any, path: str) -> Iterator[tuple[str, Any]]:
+def _leaves(value: Any, path: str, depth: int = 0) -> Iterator[tuple[str, Any]]:
     if dataclasses.is_dataclass(value) and not isinstance(value, Mapping | type):
         value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if isinstance(value, Mapping | list | tuple):
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _leaves(item, f"{path}[{key!r}]")
+            yield from _leaves(item, f"{path}[{key!r}]", depth)
+    elif _is_a_holder(value) and depth < _DEEPEST:
+        for name, item in vars(value).items():  # its numbers and text may be anything, such as a time
+            found = _leaves(item, f"{path}.{name}", depth + 1)
+            yield from ((place, leaf) for place, leaf in found if isinstance(leaf, torch.Tensor))
     else:
         yield path, value
+
+
+def _is_a_holder(value: Any) -> bool:
+    """A cache is none, since each form of generate() has its own kind."""
+    others = torch.Tensor | str | int | float | ModuleType
+    return hasattr(value, "__dict__") and not (isinstance(value, others) or callable(value) or is_cache(value))
+
+
+def can_be_compared(result: Any) -> bool:
+    """Text can, by the logits that it came from."""
+    kinds = torch.Tensor | numpy.ndarray | numpy.number | int | float | str
+    return any(isinstance(leaf, kinds) for _, leaf in _leaves(result, ""))
 
 
 def is_exact(tensor: torch.Tensor) -> bool:
