@@ -69,7 +69,11 @@ def _print(found: "Profile", out: Path, workload: str) -> None:
     click.echo("\n".join(fitted_table(list(map(_row, shown)), width)))
     if hidden := len(found.blocks) - len(shown):
         click.echo(f"and {hidden} below {_LEAST_SHARE:.0%}, which --json lists")
-    for title, note in (("Not cut out:", _reason), ("Cut out for some of its sizes only:", _unserved)):
+    for title, note in (
+        ("Not cut out:", _reason),
+        ("Cut out, but a patch could not use it:", _unpatchable),
+        ("Cut out for some of its sizes only:", _unserved),
+    ):
         if notes := [block for block in shown if note(block)]:
             click.echo(f"\n{title}")
         for words in dict.fromkeys(map(note, notes)):
@@ -83,11 +87,15 @@ def _print(found: "Profile", out: Path, workload: str) -> None:
         click.echo(f"To search them:  kerneltui optimize {line(shlex.quote(workload))} --model MODEL")
         click.echo(f"To search one:   {line(command)}")
     else:
-        click.echo(f"No block that was cut out can save {LEAST_GAIN:.0%} of the run.")
+        click.echo(f"No block that a patch could use can save {LEAST_GAIN:.0%} of the run.")
 
 
 def _reason(block: "Block") -> str:
     return line(block.reason or "", 300)
+
+
+def _unpatchable(block: "Block") -> str:
+    return line(block.unpatchable, 300)
 
 
 def _unserved(block: "Block") -> str:

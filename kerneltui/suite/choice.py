@@ -23,6 +23,7 @@ def choose_blocks(blocks: Sequence[Block], unfit: Mapping[str, str]) -> dict[str
     whose one kernel serves them all, except in decoding, where the time goes between the kernels of a step.
     A step whose problem lacks some of its sizes is no such exception.
     """
+    unfit = _with_unpatchable(blocks, unfit)
     reasons = {block.name: unfit[block.name] for block in blocks if block.name in unfit}
     open_ = sorted((block for block in blocks if block.name not in unfit), key=_outermost_first)
     repeated = {block.class_name for block in blocks if len(block.modules) > 1} - {"Sequential"}
@@ -40,6 +41,10 @@ def choose_blocks(blocks: Sequence[Block], unfit: Mapping[str, str]) -> dict[str
     for place, block in enumerate(sorted(chosen, key=gain, reverse=True)):
         reasons[block.name] = "" if place < MOST_BLOCKS else f"{MOST_BLOCKS} other blocks can gain more"
     return reasons
+
+
+def _with_unpatchable(blocks: Sequence[Block], unfit: Mapping[str, str]) -> Mapping[str, str]:
+    return {**unfit, **{b.name: f"a patch could not use it: {b.unpatchable}" for b in blocks if b.unpatchable}}
 
 
 def _outermost_first(block: Block) -> tuple[bool, int, float]:
@@ -60,6 +65,7 @@ def _layers_suffice(block: Block, layers: Sequence[Block]) -> bool:
 
 def named_blocks(blocks: Sequence[Block], unfit: Mapping[str, str], names: Sequence[str]) -> dict[str, str]:
     """As `choose_blocks`, for the user's own choice: each a block's name, its class or the path of an instance."""
+    unfit = _with_unpatchable(blocks, unfit)
     chosen: list[Block] = []
     for name in names:
         found = [block for block in blocks if block.name == name] or [

@@ -27,6 +27,7 @@ class Block(Record, rename={"class_name": "class"}):
     shapes: tuple[str, ...] = ()
     leaf: bool = False  # it has no submodule
     unserved: int = 0  # calls whose sizes its problem lacks, so that a kernel gains nothing on them
+    unpatchable: str = ""  # why a patch would never run a kernel for its problem
     within: tuple[str, ...] | None = None  # the blocks in whose calls any of its own are made, if that is known
 
     @property

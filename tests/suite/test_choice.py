@@ -40,6 +40,13 @@ def test_the_parts_stand_in_for_a_layer_that_cannot_be_cut_out():
     assert chosen(choose_blocks(ENCODER, {"layer": "it takes a callable"})) == ["attention", "embeddings"]
 
 
+def test_the_parts_stand_in_for_a_layer_that_no_patch_could_use():
+    blocks = [replace(one, unpatchable="it has a table" * (one.name == "layer")) for one in ENCODER]
+    assert chosen(choose_blocks(blocks, {})) == ["attention", "embeddings"]
+    with pytest.raises(InputError, match="it has a table"):
+        named_blocks(blocks, {}, ["layer"])
+
+
 def test_decoding_takes_the_whole_step_and_prefill_its_layers():
     assert chosen(choose_blocks(GENERATION, {})) == ["layer_prefill", "model_decode"]
 

@@ -120,11 +120,11 @@ def test_an_encoder_that_packs_its_batch_is_told_how_not_to():
     assert "enable_nested_tensor=False" in groups["transformer_encoder_layer"].reason
 
 
-def test_a_block_whose_mode_a_patch_would_refuse_is_not_offered():
+def test_a_block_that_a_patch_would_pass_by_is_marked():
     def reasons(model):
         modules = dict(model.named_modules())
         groups = group_calls(survey(modules, run), read_instances(modules)[0])
-        return {group.name: group.reason for group in groups}
+        return {group.name: group.unpatchable for group in groups}
 
     def run():
         model(torch.ones(2, 4)).sum().backward()
@@ -137,3 +137,5 @@ def test_a_block_whose_mode_a_patch_would_refuse_is_not_offered():
     assert "training mode with no backward pass" in reasons(model)["sequential"]
     model[0].eval()
     assert reasons(model)["sequential"] == ""
+    model[0][0].mask = torch.ones(4)
+    assert reasons(model)["sequential"].startswith("0.mask is neither a parameter nor a buffer")

@@ -63,9 +63,9 @@ def test_a_profile_groups_calls_and_writes_problems_that_a_patch_can_use(blocks,
     assert 0 < sum(shares) <= 1
 
     reasons = {name: block["reason"] for name, block in blocks.items() if not block["problem"]}
-    assert reasons.keys() == {"noisy", "private", "by_depth", "remembers", "logs", "splits"}
+    assert reasons.keys() == {"noisy", "private", "by_depth", "remembers", "logs"}
     assert reasons["logs"].endswith("cannot hold: log, a Logger; settings.out, a PosixPath")
-    assert "other values than the recorded ones" in reasons["splits"]
+    assert "other values than the recorded ones" in blocks["splits"]["unpatchable"]
     assert "forward changes last" in reasons["remembers"]
     assert "random numbers" in reasons["noisy"]
     assert reasons["private"].startswith("act is")

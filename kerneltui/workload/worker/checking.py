@@ -51,7 +51,7 @@ def check_calls(
 ) -> None:
     """With the weights of each recorded instance, it must give what that instance gave. Raises InputError."""
     for place, sample in enumerate(group.samples):
-        if place and group.instance.has_plain_tensors:
+        if place and group.instance.plain_tensors:
             break
         _load_weights(model, folder, instances[sample.id.path], sample_file(samples, group, place, "weights"))
         inputs, before = sample_inputs(group, place, samples, device), _random_state(device)

@@ -46,6 +46,8 @@ class Cutter:
                 if disk_is_full(error):
                     raise
                 group.reason = f"cut out, it fails: {explain(error, '')}"
+            if group.reason and group.unpatchable:  # the wrong mode may be the cause
+                group.reason = f"{group.reason.rstrip('.')}. Also, {group.unpatchable}"
             self.backend.release_memory()
         for path in self.samples.glob(f"{group.name}.*.pt"):
             path.unlink()
@@ -76,8 +78,11 @@ class Cutter:
             if not shapes.ranges or checking.works_throughout(model, folder, shapes.ranges, device):
                 break
         assert model is not None
-        if counts := checking.counts_among_inputs(model, folder, calls, device):
-            (folder / PROBLEM_FILE).write_text(writing.problem_source(group, description, shapes, counts), "utf-8")
+        try:
+            if counts := checking.counts_among_inputs(model, folder, calls, device):
+                (folder / PROBLEM_FILE).write_text(writing.problem_source(group, description, shapes, counts), "utf-8")
+        except InputError as error:
+            group.unpatchable = group.unpatchable or str(error)
         served = set(filter(shapes.serves, set(layouts)))
         group.served = [call for call in group.calls if call.layouts in served]
         context = write_context(

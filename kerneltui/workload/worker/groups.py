@@ -31,7 +31,7 @@ class Instance:
     index_path: tuple[str, ...]
     tensor_paths: dict[str, str]  # from the model, by those from the module, of the tensors that the structure numbers
     frozen: tuple[int, ...]
-    has_plain_tensors: bool  # that are neither parameters nor buffers
+    plain_tensors: tuple[str, ...]  # the paths of those that are neither parameters nor buffers
     all_bytes: int  # of its tensors
     weight_bytes: int  # that every call reads: of a table, it reads little
     training: bool
@@ -49,6 +49,7 @@ class Group:
     calls: list[Call]
     name: str = ""
     reason: str = ""  # why it gets no problem
+    unpatchable: str = ""  # why a patch would never run its kernel
     samples: list[Call] = field(default_factory=list)  # the calls that are recorded
     served: list[Call] = field(default_factory=list)  # those whose sizes and strides its problem has
     idle: frozenset[str] = frozenset()  # classes of dropouts, if its instances differ in their rates
@@ -87,7 +88,7 @@ def read_instances(modules: Mapping[str, torch.nn.Module]) -> tuple[dict[str, In
             *index_of(module),
             tensor_paths=dict(zip(tensors, keys, strict=True)),
             frozen=tuple(number for number, one in enumerate(tensors.values()) if not one.requires_grad),
-            has_plain_tensors=any(id(one) not in own for one in tensors.values()),
+            plain_tensors=tuple(key for key, one in tensors.items() if id(one) not in own),
             all_bytes=sum(one.nbytes for one in tensors.values()),
             weight_bytes=sum({id(one): one.nbytes for part in parts for one in part.parameters(False)}.values()),
             training=module.training,
@@ -127,7 +128,7 @@ def group_calls(calls: Sequence[Call], instances: Mapping[str, Instance]) -> lis
             parts = [alike for part in parts for alike in _by_layout(part)]
         for part in parts:
             group = Group(instances[part[0].id.path], phase, part)
-            group.reason = reason or _reason(group)
+            group.reason, group.unpatchable = reason or _reason(group), _unpatchable(group)
             if any(instances[path].structure != group.instance.structure for path in group.paths):
                 group.idle = idle
             groups.append(group)
@@ -171,14 +172,22 @@ def _reason(group: Group) -> str:
         return "it computes nothing"
     if not form.inputs:
         return "it takes no tensor"
+    if group.phase == "training" and not instance.training:
+        return "gradients flow through it in eval mode, and only training mode is judged. Call model.train()"
+    return ""
+
+
+def _unpatchable(group: Group) -> str:
+    instance = group.instance
     if group.phase == "training" and instance.in_eval:
-        part = f"with {instance.in_eval[0]} " * instance.training
-        return f"gradients flow through it {part}in eval mode, and only training mode is judged. Call model.train()"
+        return f"gradients flow through it with {instance.in_eval[0]} in eval mode. Call model.train()"
     if group.phase != "training" and instance.in_training:
         return (
-            "it is in training mode with no backward pass, and a patch would pass it by. Call eval() on the model or "
-            "on its frozen parts, or checkpoint with use_reentrant=False"
+            "it is in training mode with no backward pass. Call eval() on the model or on its frozen parts, or "
+            "checkpoint with use_reentrant=False"
         )
+    if instance.plain_tensors:  # a kernel may build in their values, and a patch has none to compare them with
+        return f"{instance.plain_tensors[0]} is neither a parameter nor a buffer. Give it to register_buffer"
     return ""
 
 

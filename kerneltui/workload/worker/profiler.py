@@ -178,6 +178,7 @@ def _block(group: Group, problem: Path | None, watched: _Watched) -> Block:
         shapes=tuple(shape for shape, _ in shapes.most_common(_MOST_SHAPES)),
         leaf=group.instance.leaf,
         unserved=len(group.calls) - len(served),
+        unpatchable=group.unpatchable if problem else "",
         within=group.within,
     )
 

@@ -64,7 +64,7 @@ def describe_block(group: Group, instances: Mapping[str, Instance]) -> dict[str,
     assert not isinstance(instance.structure, str)
     call, result, updates = _filled((form.call, form.result, form.updates), group)
     # A judge gives a candidate the reference's parameters and buffers, and no other tensor.
-    drawn = group.samples[:1] if instance.has_plain_tensors else group.samples
+    drawn = group.samples[:1] if instance.plain_tensors else group.samples
     return {
         "phase": group.phase,
         "autocast": form.autocast,
