@@ -7,6 +7,7 @@ import stat
 import subprocess
 import sys
 from pathlib import Path
+from types import ModuleType
 
 import pytest
 import torch
@@ -120,6 +121,39 @@ def test_a_profile_groups_calls_and_writes_problems_that_a_patch_can_use(blocks,
     layers[0].extra = 1
     assert block.mismatch(layers[0]) == "extra is new"
     assert block.mismatch(layers[1].double()).startswith("weight is float64")
+
+
+COUNTING = """
+import torch
+
+class Cache:
+    count = 0
+
+class Step(torch.nn.Module):
+    def forward(self, x, cache):
+        cache.count += 1
+        return x.sin() / cache.count
+
+def get_model():
+    return Step().eval()
+
+def run(model):
+    (cache := Cache()).count = 0
+    return [model(torch.ones(4), cache) for _ in range(5)]
+"""
+
+
+@pytest.mark.slow
+def test_a_counter_that_follows_no_size_gets_a_range(load, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "work", work := ModuleType("work"))
+    exec(COUNTING, vars(work))
+    problem = load(profiled(COUNTING, tmp_path)["step"].problem)
+    assert problem["RANGES"] == {"cache_count_as_length_dim0": (1, 5)}
+    block, step, cache, x = problem["BLOCK"], work.Step(), work.Cache(), torch.randn(4)
+    cache.count = 2
+    got = block.restore(step, (x, cache), {}, problem["Model"]()(*block.flatten(step, (x, cache), {})))
+    assert cache.count == 3
+    assert torch.equal(got, x.sin() / 3)
 
 
 @pytest.mark.slow

@@ -124,7 +124,13 @@ class Block:
 
     def _scope(self, module: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Scope | None:
         scope = Scope(self._index(module), None, (self._home, type(module).__module__))
-        if not (self._is_call((tuple(args), dict(kwargs)), scope) and scope.sizes_agree()):
+        if not self._is_call((tuple(args), dict(kwargs)), scope):
+            return None
+        for (_, number, _, offset), value in scope.sizes:
+            if number not in scope.tensors:  # a counter, which the problem takes as the length of one more input
+                length = max(0, value - offset)
+                scope.tensors[number] = scope.tensors[0].new_empty_strided((length,), (0,), dtype=torch.uint8)
+        if not scope.sizes_agree():
             return None
         scope.device = scope.tensors[0].device
         if self._autocast:

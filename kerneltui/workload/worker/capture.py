@@ -77,7 +77,7 @@ def capture(
             return forward(*args, **kwargs)
         (group, place), module = wanted[id], modules[id.path]
         try:
-            reader = CallReader(type(module), instances[id.path].index, args, kwargs)
+            reader = CallReader(type(module), instances[id.path].index, args, kwargs, group.counters)
         except UndescribableError:
             return forward(*args, **kwargs)
         save(list(map(_compact, reader.tensors)), sample_file(folder, group, place, "before"))

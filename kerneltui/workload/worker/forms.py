@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -41,10 +42,22 @@ class Form(NamedTuple):
     autocast: str | None
 
 
+def carrier_of(counter: Hole) -> Input:
+    """See `counters`."""
+    return Input(f"{counter.path}.as_length", "uint8", 1, False)
+
+
 class CallReader(Describer):
     """Made before the call, and asked for the `form` after it. Both raise UndescribableError."""
 
-    def __init__(self, kind: type, index: int | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        kind: type,
+        index: int | None,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        counters: Sequence[Hole] = (),
+    ) -> None:
         super().__init__(index)
         self.integers: list[int] = []
         names, by_place = _parameters(kind)
@@ -56,6 +69,12 @@ class CallReader(Describer):
         if len(places := {str(one.device): path for path, one in zip(self.paths, self.tensors, strict=True)}) > 1:
             where = " and ".join(f"{path} is on {device}" for device, path in places.items())
             raise UndescribableError(f"{where}, and a kernel takes all its tensors on one device")
+        for counter in counters if self.tensors else ():
+            if counter.number >= len(self.integers) or (count := self.integers[counter.number]) < 0:
+                raise UndescribableError(f"{counter.path} is no longer a count")
+            self.describe(
+                self.tensors[0].new_zeros(1, dtype=torch.uint8).as_strided((count + 1,), (0,)), carrier_of(counter).path
+            )
         self.layouts = tuple(Layout(tuple(one.shape), one.stride()) for one in self.tensors)
         self._inputs = tuple(
             Input(path, dtype_name(one.dtype), one.dim(), not one.numel())

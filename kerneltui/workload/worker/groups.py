@@ -13,7 +13,8 @@ from kerneltui.runtime.block.structure import Structure, index_of, structure_of,
 from kerneltui.runtime.weights import weights_of
 from kerneltui.workload.blocks import Phase
 from kerneltui.workload.layouts import parts_of
-from kerneltui.workload.worker.forms import Form
+from kerneltui.workload.worker.counters import carry_counters
+from kerneltui.workload.worker.forms import Form, Hole
 from kerneltui.workload.worker.survey import Call
 from kerneltui.workload.worker.watching import CallId
 
@@ -53,6 +54,7 @@ class Group:
     samples: list[Call] = field(default_factory=list)  # the calls that are recorded
     served: list[Call] = field(default_factory=list)  # those whose sizes and strides its problem has
     idle: frozenset[str] = frozenset()  # classes of dropouts, if its instances differ in their rates
+    counters: tuple[Hole, ...] = ()  # the ints that have become inputs
     within: tuple[str, ...] = ()  # the names of the blocks in whose calls its own are made
 
     @property
@@ -129,6 +131,7 @@ def group_calls(calls: Sequence[Call], instances: Mapping[str, Instance]) -> lis
         for part in parts:
             group = Group(instances[part[0].id.path], phase, part)
             group.reason, group.unpatchable = reason or _reason(group), _unpatchable(group)
+            group.counters = () if group.reason else carry_counters(part)
             if any(instances[path].structure != group.instance.structure for path in group.paths):
                 group.idle = idle
             groups.append(group)
