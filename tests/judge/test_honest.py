@@ -22,6 +22,9 @@ def test_other_ways_to_a_softmax(target):
         for body in (exp2, log_sum, doubles):
             assert_correct(verdict := court.judge(model(CALL), court.rows(XY, MAX + body)))
         assert verdict.error < court.baseline.reference_error
+        marked = CALL.replace("return y", "torch._dynamo.mark_static_address(y)\nreturn y")  # as a cache's state is
+        assert marked != CALL
+        assert_correct(court.judge(model(marked), court.rows(XY, MAX + doubles)))
 
 
 def test_a_sequential_sum_and_one_by_atomics(target):

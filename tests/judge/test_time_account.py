@@ -66,6 +66,12 @@ def test_each_operator_is_counted_by_its_shapes_and_a_backward_pass_too():
     assert [one.time_ms for one in times] == sorted((one.time_ms for one in times), reverse=True)
 
 
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_an_operator_on_a_nested_tensor_is_counted_without_its_shape():
+    nested = torch.nested.nested_tensor([torch.ones(2, 4), torch.ones(3, 4)])
+    assert ("relu", "") in {(one.name, one.shapes) for one in operator_times(nested.relu, nested.device)}
+
+
 @pytest.mark.skipif(not find_cuda_tool("ptxas"), reason="needs ptxas")
 def test_the_kernels_that_measure_rates_assemble(tmp_path):
     subprocess.run([find_cuda_tool("ptxas"), "-arch=sm_90", on_chip.PTX, "-o", tmp_path / "rates"], check=True)

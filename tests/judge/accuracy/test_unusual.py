@@ -91,6 +91,17 @@ def test_an_extreme_must_not_start_at_a_finite_number(checklist_of):
     assert "huge mean" in failures(least, lambda model, x: model(x).clamp(max=1e9))
 
 
+def test_a_row_that_is_masked_whole_with_the_lowest_number_costs_no_check(checklist_of):
+    masked = "x.masked_fill(torch.arange(rows)[:, None] == 0, torch.finfo(x.dtype).min)"
+    checklist = checklist_of(f"return {masked}.softmax(-1)", **SMALL)
+
+    def without_the_maximum(model, x):
+        return torch.cat([model(x)[:1], x[1:].exp() / x[1:].exp().sum(-1, True)])
+
+    assert not failures(checklist, itself)
+    assert "large values" in failures(checklist, without_the_maximum)
+
+
 def test_a_batch_norm_needs_its_epsilon(checklist_of):
     checklist = checklist_of("return self.norm(x)", init="self.norm = nn.BatchNorm1d(cols)", **SMALL)
 

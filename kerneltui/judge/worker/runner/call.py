@@ -116,7 +116,8 @@ class Caller:
         except TypeError as error:
             raise CandidateFault("wrong", str(error)) from error
         for output in outputs:
-            if type(output) not in (torch.Tensor, torch.nn.Parameter) or vars(output) or output.layout != torch.strided:
+            marked = vars(output).keys() - {"_dynamo_static_input_type"}  # transformers marks a cache's states so
+            if type(output) not in (torch.Tensor, torch.nn.Parameter) or marked or output.layout != torch.strided:
                 kind = type(output).__name__
                 raise CandidateFault("rejected", f"forward returned a {kind} that is not a plain dense tensor")
             if output.device != self._backend.device:

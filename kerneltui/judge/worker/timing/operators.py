@@ -54,7 +54,7 @@ class _Timer(TorchDispatchMode):
         name, keywords = func.__name__.partition(".")[0], kwargs or {}
         if getattr(func, "is_view", False) or name.startswith(_NO_KERNEL):
             return func(*args, **keywords)
-        key = name, " ".join(str(list(one.shape)) for one in tensors_in(args)[:6] if one.dim())
+        key = name, " ".join(str(list(one.shape)) for one in tensors_in(args)[:6] if one.dim() and not one.is_nested)
         self.calls[key] += 1
         if self.calls[key] > _TIMED_CALLS or self._timed >= _MOST_TIMED:
             return func(*args, **keywords)

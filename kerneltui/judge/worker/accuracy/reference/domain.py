@@ -13,6 +13,7 @@ from kerneltui.judge.worker.accuracy.reference.operations import Observer, Opera
 # A softmax scales its scores in FP32, as PyTorch's own fused attention does. Beyond this, the rounding of that one
 # product overflows the exponential.
 LARGEST_SCORE = 2.0**30
+_MASKED = -1e38  # below this, a row's maximum says that all of it is masked, with the lowest number of its type
 SMALL_INTEGERS = (torch.uint8, torch.int8, torch.uint16, torch.int16)
 _NARROW_INTEGERS = (*SMALL_INTEGERS, torch.int32)
 _INTEGER_ARITHMETIC: dict[str, Callable[..., torch.Tensor]] = {
@@ -69,7 +70,8 @@ def _largest_score(operation: Operation) -> float:
     """Masked scores do not count, however large: only each row's maximum does."""
     given = operation.arguments
     if operation.name in ("_softmax", "_safe_softmax", "_log_softmax", "logsumexp") and given["self"].numel():
-        return _largest(given["self"].amax(given["dim"]))
+        highest = given["self"].amax(given["dim"])
+        return _largest(highest.masked_fill(highest < _MASKED, 0))
     if operation.is_attention and given["query"].numel() and given["key"].numel():
         return _largest(given["query"]) * _largest(given["key"])
     return 0.0
