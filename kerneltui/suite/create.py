@@ -144,13 +144,14 @@ async def create_from_workload(
         with recorded.claimed(draft.id):
             target = draft.settled.config.target
             async with recorded.profiled(workload, draft.id, target, gpus, blocks) as (found, folder):
+                if found.uncheckable:
+                    raise InputError(f"no patch could be checked in this workload: {found.uncheckable}")
                 await _add_blocks(draft, found.blocks, folder, blocks)
             await draft.finish(kept, found.total_ms, str(workload.path.parent))
     return draft.path
 
 
 async def _add_blocks(draft: _Draft, blocks: Sequence[Block], folder: Path, names: Sequence[str]) -> None:
-
     def choose(unfit: Mapping[str, str]) -> dict[str, str]:
         return named_blocks(blocks, unfit, names) if names else choose_blocks(blocks, unfit)
 

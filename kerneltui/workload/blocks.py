@@ -28,7 +28,7 @@ class Block(Record, rename={"class_name": "class"}):
     leaf: bool = False  # it has no submodule
     unserved: int = 0  # calls whose sizes its problem lacks, so that a kernel gains nothing on them
     unpatchable: str = ""  # why a patch would never run a kernel for its problem
-    within: tuple[str, ...] | None = None  # the blocks in whose calls any of its own are made, if that is known
+    within: tuple[str, ...] = ()  # the blocks in whose calls any of its own are made
 
     @property
     def backward(self) -> bool:
@@ -55,9 +55,7 @@ NOT_NAMED = "--block does not name it"
 
 
 def encloses(outer: Block, inner: Block) -> bool:
-    if inner.within is not None:
-        return outer.name in inner.within
-    return any(a in ("", b) or b.startswith(f"{a}.") for a in outer.modules for b in inner.modules)
+    return outer.name in inner.within
 
 
 def overlap(one: Block, other: Block) -> bool:

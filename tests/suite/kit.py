@@ -3,6 +3,8 @@
 import asyncio
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from kerneltui.control.create import NewSearch
 from kerneltui.control.resume import Changes
 from kerneltui.search.options import EngineOptions
@@ -47,6 +49,17 @@ def asked(url, price=None, **config):
 
 def block(name, modules, share, class_name=None, phase="forward", leaf=False, problem="problem.py"):
     return Block(name, class_name or name.title(), tuple(modules), phase, 1, share, problem, None, leaf=leaf)
+
+
+def nested(*blocks):
+    """Each runs within those whose modules hold its own."""
+
+    def holds(outer, inner):
+        return outer is not inner and any(
+            a in ("", b) or b.startswith(f"{a}.") for a in outer.modules for b in inner.modules
+        )
+
+    return tuple(replace(one, within=tuple(outer.name for outer in blocks if holds(outer, one))) for one in blocks)
 
 
 class Run:

@@ -3,17 +3,17 @@ from msgspec.structs import replace
 
 from kerneltui.records.errors import InputError
 from kerneltui.suite.choice import MOST_BLOCKS, choose_blocks, named_blocks
-from tests.suite.kit import block
+from tests.suite.kit import block, nested
 
 LAYERS = ["encoder.layer.0", "encoder.layer.1"]
-ENCODER = [
+ENCODER = nested(
     block("model", [""], 1.0),
     block("encoder", ["encoder"], 0.9),
     block("layer", LAYERS, 0.88),
     block("attention", [f"{layer}.attention" for layer in LAYERS], 0.5),
     block("embeddings", ["embeddings"], 0.08),
     block("pooler", ["pooler"], 0.01, leaf=True),
-]
+)
 GENERATION = [
     replace(block(f"{name}_{phase}", paths, share * part, name, phase), within=(f"model_{phase}",) * (name != "model"))
     for phase, share in (("decode", 0.7), ("prefill", 0.2))
@@ -33,7 +33,7 @@ def test_whole_layers_go_before_their_stack_and_their_parts():
 
 def test_a_final_norm_does_not_displace_the_layers_that_have_such_norms_too():
     norm = block("norm", [*(f"{layer}.norm" for layer in LAYERS), "encoder.norm"], 0.05, leaf=True)
-    assert chosen(choose_blocks([*ENCODER, norm], {})) == ["embeddings", "layer"]
+    assert chosen(choose_blocks(nested(*ENCODER, norm), {})) == ["embeddings", "layer"]
 
 
 def test_the_parts_stand_in_for_a_layer_that_cannot_be_cut_out():
@@ -52,12 +52,12 @@ def test_decoding_takes_the_whole_step_and_prefill_its_layers():
 
 
 def test_an_encoder_that_runs_outside_the_step_is_searched_beside_it():
-    encoder = replace(block("encoder_layer", ["source.0", "source.1"], 0.1), within=())
+    encoder = block("encoder_layer", ["source.0", "source.1"], 0.1)
     assert chosen(choose_blocks([*GENERATION, encoder], {})) == ["encoder_layer", "layer_prefill", "model_decode"]
 
 
 def test_small_layers_do_not_displace_the_block_that_has_the_time():
-    assert chosen(choose_blocks([block("model", [""], 1.0), block("norm", ["a", "b"], 0.1)], {})) == ["model"]
+    assert chosen(choose_blocks(nested(block("model", [""], 1.0), block("norm", ["a", "b"], 0.1)), {})) == ["model"]
 
 
 def test_only_so_many_blocks_are_searched():

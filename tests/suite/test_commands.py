@@ -15,7 +15,7 @@ from kerneltui.records.end_to_end import BlockOutcome, EndToEnd
 from kerneltui.records.errors import InputError
 from kerneltui.workload.blocks import Profile
 from tests.search.kit import PROBLEM, Doubles, code, ideas
-from tests.suite.kit import Devices, block, write_problems
+from tests.suite.kit import Devices, block, nested, write_problems
 
 SMALL = ["--name", "s", "--target", "cpu", "--rounds", "1", "--ideas", "1", "--branches", "1"]
 WORKLOAD = "import helper\n\ndef get_model(): ...\n\ndef run(model): ...\n"
@@ -50,8 +50,11 @@ def profiles(monkeypatch):
             (out / name).mkdir()
             (out / name / "problem.py").write_text(f"{PROBLEM}\ndata, name = 'recorded.pt', {name!r}\n")
             (out / name / "recorded.pt").write_text("the user's tensors")
+        uncheckable = "it returns no tensor" * ("# uncheckable" in workload.path.read_text())
         shares = ("model", [""], 1.0), ("head", ["head"], 0.1), ("layer", ["layers.0", "layers.1"], 0.8)
-        return Profile(5.0, tuple(block(*one, problem=str(out / one[0] / "problem.py")) for one in shares))
+        return Profile(
+            5.0, nested(*(block(*one, problem=str(out / one[0] / "problem.py")) for one in shares)), uncheckable
+        )
 
     async def check(workload, sessions, target, frozen, card):
         blocks = tuple(BlockOutcome(path.stem, "b1") for path in sessions)
@@ -121,6 +124,14 @@ def test_a_suite_that_cannot_be_made_leaves_nothing(profiles):
     assert "missing.py is neither" in kerneltui("suite", *write_problems("a"), "missing.py", *SMALL, status=2)
     assert "overlaps" in kerneltui("optimize", "work.py", "--block", "model", "--block", "head", *SMALL, status=2)
     assert not [path for path in paths.home().rglob("*") if path.is_file()]
+
+
+def test_optimize_spends_nothing_on_a_workload_that_cannot_be_checked(profiles):
+    Path("work.py").write_text(f"{WORKLOAD}# uncheckable\n")
+    assert "no patch could be checked in this workload: it returns no tensor" in kerneltui(
+        "optimize", "work.py", *SMALL, status=2
+    )
+    assert not [*paths.home().glob("s.*"), *paths.home().glob("recorded/*")]
 
 
 def test_optimize_leads_with_the_measured_gain_and_travels_without_tensors(profiles, tmp_path, monkeypatch):
