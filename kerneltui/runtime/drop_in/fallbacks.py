@@ -27,6 +27,7 @@ class Refusal(NamedTuple):
 
 
 SLOWER = Refusal("slower", "PyTorch was faster at about this size")  # a choice, so it gives no warning
+PREFILL = Refusal("prefill", "the kernel is for the steps after the prompt")  # likewise
 
 
 def at_trace_time(function: F) -> F:
@@ -39,7 +40,7 @@ def at_trace_time(function: F) -> F:
 def note_fallback(cause: str, detail: str) -> bool:
     with _lock:
         _fallbacks[cause] += 1
-        if cause not in _warned and cause != SLOWER.cause:
+        if cause not in _warned and cause not in (SLOWER.cause, PREFILL.cause):
             warnings.warn(f"{PACKAGE} runs the PyTorch reference ({cause}): {detail}", FallbackWarning, stacklevel=2)
             _warned.add(cause)  # not reached where the warning is an error, which then is raised every time
     return True

@@ -12,13 +12,13 @@ from ..drop_in.admission import in_verified_mode
 from ..drop_in.description import Description
 from ..drop_in.eager import EagerCalls
 from ..drop_in.expected import Facts, Lookups
-from ..drop_in.fallbacks import Refusal, note_fallback
+from ..drop_in.fallbacks import PREFILL, Refusal, note_fallback
 from ..drop_in.fallbacks import stats as stats
 from ..drop_in.frozen import Stamp, spoil_stamps
 from ..drop_in.model import is_traced, moved
 from ..drop_in.nests import PLAIN
 from ..drop_in.operators import drop_traced
-from ..drop_in.shapes import LOOKUPS, SHAPES, VerifiedShape
+from ..drop_in.shapes import LOOKUPS, SAMPLES, SHAPES, VerifiedShape
 from ..drop_in.sources import BACKWARD as BACKWARD
 from ..drop_in.sources import MANIFEST, TARGET, Reference, problem_at
 from ..drop_in.traced import traced_call
@@ -32,8 +32,14 @@ _RETURNS_ITS_OUTPUT = (BLOCK.description["result"], BLOCK.description["updates"]
     ("tensor", BLOCK.description["inputs"]),
     (),
 )
-_NONE_KEYWORDS = tuple(name for name, template in BLOCK.description["call"][1][1][1] if template is None)
+(_, _ARGUMENTS), (_, _KEYWORDS) = BLOCK.description["call"][1]
+_NONE_KEYWORDS = tuple(name for name, template in _KEYWORDS if template is None)
 _ORIGINAL = Reference.__mro__[1]  # the block's own class, which the problem's Model extends
+_TAKES_ONE_TOKEN = (  # in its first tensor, which is an argument by itself
+    BLOCK.phase == "decode"
+    and ("tensor", 0) in (*_ARGUMENTS, *dict(_KEYWORDS).values())
+    and all(shape.inputs[0].shape[1:2] == (1,) for shape in (*SHAPES, *SAMPLES))
+)
 _OTHER_CALL = Refusal("call", "its keywords, constants or cache are not those of the calls that the kernel is for")
 
 
@@ -99,8 +105,15 @@ class Served:
             return Refusal("module", self._why)
         return traced_call(module, inputs, _TRACED[self._traced].lookups, self._like_traced)
 
-    def fall_back(self, refusal: Refusal | None) -> None:
-        cause, detail = _OTHER_CALL if refusal is None else refusal
+    def is_prefill(self, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> bool:
+        """Whether the call has several tokens, and the kernel is for a decoding step of one."""
+        for given in (*arguments, *keywords.values()) if _TAKES_ONE_TOKEN else ():
+            if isinstance(given, torch.Tensor):
+                return given.dim() > 1 and given.shape[1] > 1
+        return False
+
+    def fall_back(self, refusal: Refusal | None, prefill: bool) -> None:
+        cause, detail = PREFILL if prefill else _OTHER_CALL if refusal is None else refusal
         note_fallback(cause, detail)
 
     def _like(self, module: torch.nn.Module, description: Description) -> list[VerifiedShape] | Refusal:

@@ -67,7 +67,7 @@ def _forward_for(kind: Any) -> Callable[..., Any]:
                     return result
                 if result is not None and (refusal is None or refusal.cause == "call"):
                     blamed, refusal = served, result
-            blamed.fall_back(refusal)
+            blamed.fall_back(refusal, all(served.is_prefill(arguments, keywords) for served in swap.served))
         return type(module).forward(module, *arguments, **keywords)
 
     vars(forward)["__wrapped__"] = kind.forward  # generate() and tracers read the arguments' names there
