@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+from kerneltui.hardware.nvml import Card
 from kerneltui.records.base import Record
 from kerneltui.records.end_to_end import FormRun
 from kerneltui.records.hardware import TargetName
@@ -24,6 +25,8 @@ class CheckRequest(Record):
     blocks: tuple[str, ...] = ()  # those of the patch to try
     frozen: bool = False
     access: Access = Access()  # what the workload reads
+    card: Card | None = None
+    autotune_seconds: float = 0.0  # for max-autotune; with 0 it is not tried
 
 
 class Survey(Record):

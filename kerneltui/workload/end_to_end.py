@@ -26,6 +26,7 @@ from kerneltui.workload.source import Workload
 _CHILD = "kerneltui.workload.worker.check"
 _PACKAGE = "checked_patch"
 _PATIENCE_SECONDS, _PATIENCE_RUNS = 1800, 50  # for one stage; the runs are for each block
+AUTOTUNE_SECONDS = {"cuda": 600.0, "cpu": 0.0}  # on the CPU it tunes only products with frozen weights
 
 
 async def check_end_to_end(
@@ -46,7 +47,8 @@ async def check_end_to_end(
             write(ExportFiles(folder, {folder / path: content for path, content in patch_files(blocks).items()}))
             names, device = tuple(block.name for block in blocks), card.uuid if card else locks.CPU
             request = CheckRequest("survey", str(workload.path), target, device, str(folder), names, frozen)
-            findings, crashed = await _Check(card).run(request)
+            request = replace(request, card=card, autotune_seconds=AUTOTUNE_SECONDS[target])
+            findings, crashed = await _Check().run(request)
     except (KerneltuiError, OSError) as error:
         tried = [BlockOutcome(it.result.name, it.result.branch.id, "the check could not be made") for it in blocks]
         return EndToEnd("failed", str(error), blocks=(*tried, *others))
@@ -69,13 +71,14 @@ async def _best_blocks(sessions: Sequence[Path]) -> tuple[list[PatchBlock], list
 
 
 class _Check:
-    def __init__(self, card: Card | None) -> None:
-        self._card, self._seconds = card, 0.0
+    def __init__(self) -> None:
+        self._seconds = 0.0
 
     async def run(self, request: CheckRequest) -> tuple[Findings | None, dict[str, BlockFinding]]:
         """What was found, and the blocks that ended their process. There are no findings if all did."""
-        survey = await run_child(_CHILD, request, Survey, self._card)
+        survey = await run_child(_CHILD, request, Survey, request.card)
         self._seconds = _PATIENCE_SECONDS + _PATIENCE_RUNS * survey.seconds * len(request.blocks)
+        self._seconds += request.autotune_seconds
         request = replace(request, stage="blocks", access=survey.access)
         crashed: dict[str, BlockFinding] = {}
         try:
@@ -113,7 +116,7 @@ class _Check:
     async def _ask(self, request: CheckRequest) -> Findings:
         try:
             async with asyncio.timeout(self._seconds):
-                return await run_child(_CHILD, request, Findings, self._card)
+                return await run_child(_CHILD, request, Findings, request.card)
         except TimeoutError:
             raise KerneltuiError(f"the workload's process gave no answer in {self._seconds:.0f} seconds") from None
 

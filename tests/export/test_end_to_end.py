@@ -1,7 +1,9 @@
 """The end-to-end check's comparisons and choices, in this process. Plain functions stand for a patch's blocks."""
 
+import itertools
 import math
 import sys
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
@@ -214,6 +216,40 @@ def test_the_compiler_is_kept_out_of_a_caller_that_it_would_change(bench_of, mon
     assert found.notes == ("under torch.compile, layer fell back",)
     assert (found.strongest, found.strongest_ms, found.time_ms) == ("torch.compile of each block", 7, 5)
     assert found.compiled.endswith("torch.compiler.disable on the forward of .0")
+
+
+@pytest.mark.parametrize(
+    ("on_gpu", "generates", "times", "name", "mode"),
+    [
+        (False, False, {"default": 8}, "torch.compile max-autotune", "max-autotune-no-cudagraphs"),
+        (True, False, {"default": 8, "reduce-overhead": 9}, "torch.compile max-autotune", "max-autotune-no-cudagraphs"),
+        (True, False, {"default": 8, "reduce-overhead": 7}, "torch.compile max-autotune + CUDA graphs", "max-autotune"),
+        (True, True, {}, "static cache + torch.compile max-autotune", "max-autotune"),
+    ],
+)
+def test_max_autotune_follows_the_strongest_form_and_counts(
+    bench_of, monkeypatch, on_gpu, generates, times, name, mode
+):
+    def in_form(model, form, answers):
+        model.ms = (times | {mode: 4}).get(form.mode or form.step_mode, 9)
+        return model
+
+    bench, kept, alarms = bench_of(FORWARD), [], []
+    answers, block = Answers(bench), SimpleNamespace(TOLERANCE=1e-5)
+    calls, swap = itertools.count(), SimpleNamespace(block=lambda name: block, swap_in=lambda *given: [1])
+    vars(bench).update(on_gpu=on_gpu, generates=generates, wait=lambda: None, peak_bytes=lambda model: None)
+    monkeypatch.setattr(forms, "_in_form", in_form)
+    monkeypatch.setattr(forms, "gpu_ms", lambda bench, model: 1.0)
+    monkeypatch.setattr(forms, "alarm", lambda seconds: nullcontext(alarms.append(seconds)))
+    monkeypatch.setattr(forms, "in_turn", lambda _, models, **how: [[getattr(it, "ms", 10)] * 9 for it in models])
+    monkeypatch.setattr(selection.Patch, "calls", lambda self, names: dict.fromkeys(names, next(calls)))
+    with torch._dynamo.config.patch(recompile_limit=8):
+        found = forms.time_forms(bench, answers, selection.Patch(swap, False), ["layer"], 600, kept.append)
+    assert (found.strongest, found.strongest_ms, found.gpu_ms, alarms) == (name, 4, 1.0, [600])
+    assert not any("no result" in note for note in found.notes)
+    [before] = kept
+    assert (before.strongest_ms, before.gpu_ms) == (min([*times.values(), 9]), None)
+    assert before.notes[-1] == f"{name} gave no result in 600 seconds"
 
 
 def test_a_timing_on_busy_cores_says_so_and_a_hidden_load_fails_nothing(bench_of, monkeypatch):

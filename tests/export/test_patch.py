@@ -7,6 +7,7 @@ import pickle
 import random
 import subprocess
 import sys
+import warnings
 import weakref
 from pathlib import Path
 from types import ModuleType
@@ -25,7 +26,7 @@ from kerneltui.records.errors import InputError
 from kerneltui.runtime import block as block_runtime
 from kerneltui.runtime.block.describe import Describer
 from kerneltui.runtime.block.structure import structure_of
-from kerneltui.workload.end_to_end import check_end_to_end
+from kerneltui.workload.end_to_end import AUTOTUNE_SECONDS, check_end_to_end
 from kerneltui.workload.source import load_workload
 from tests.export.kit import import_package, served, start_search
 from tests.judge.kit import model as candidate_model
@@ -66,12 +67,12 @@ def run_workload(monkeypatch, name):
     return module
 
 
-async def searched(folder, change=lambda candidate: candidate, **facts):
-    """The problem is what a profile writes, without the seconds that one takes."""
+async def searched(folder, change=lambda candidate: candidate, phase="forward", **facts):
+    """The problem is what a profile writes, without the seconds that one takes. A decoding step has one token."""
     with pytest.MonkeyPatch.context() as monkeypatch:
         structure, _ = structure_of(run_workload(monkeypatch, "tiny_mlp").GatedBlock())
     description = {
-        **{"phase": "forward", "autocast": None, "index": None, "index_path": (), "names": [], "frozen": ()},
+        **{"phase": phase, "autocast": None, "index": None, "index_path": (), "names": [], "frozen": ()},
         "call": Describer().describe(((torch.empty(0),), {}), ""),
         **{"inputs": 1, "result": ("tensor", 1), "updates": (), "outputs": (1,), "instances": []},
         **{"module": structure.template, "weights": list(map(tuple, structure.weights))},
@@ -81,6 +82,8 @@ async def searched(folder, change=lambda candidate: candidate, **facts):
     }
     files["tiny_mlp.py"] = WORKLOAD.path.read_text()
     source = PROBLEM.format(description=description)
+    if phase == "decode":
+        source = source.replace("(rows, 32), (32, 1)", "(rows, 1, 32), (32, 32, 1)")
     search = await start_search(folder, source=source, files=files, ranges={"rows": (4, 16)})
     await search.add(candidate=change(load_candidate(BLOCK / "cpu" / "port", "cpu")), **facts)
     return search
@@ -199,6 +202,17 @@ def test_each_cause_is_counted_and_ends_with_its_cause(patch, work, monkeypatch)
     work.GatedBlock._checked_once = True
     with served(patch):
         model.double().float()(x)
+
+
+async def test_a_prompt_is_counted_without_a_warning_where_the_kernel_is_for_decoding(tmp_path, work):
+    async with (search := await searched(tmp_path, phase="decode", keeps_weights=False)).file:
+        await export("patch", [search.file], tmp_path, package="decode_patch")
+    patch = import_package(tmp_path / "decode_patch")
+    block, prompt = patch.apply(work.get_model()[0]), torch.randn(4, 5, work.WIDTH)
+    with warnings.catch_warnings(action="error"), served(patch, "prefill"):
+        same(block(prompt), work.GatedBlock.forward(block, prompt))
+    with pytest.warns(patch.FallbackWarning, match="inputs"):
+        block(torch.randn(99, 1, work.WIDTH))
 
 
 def test_a_frozen_model_refuses_a_change_until_it_is_refreshed(patch, work):
@@ -361,3 +375,26 @@ async def test_the_check_blames_a_kernel_that_ends_its_process_and_confines_it(t
     assert (good.kernel_calls, good.fallbacks) == (24, 0)
     assert "exit status 3" in ends.left_out
     assert "PermissionError" in reads.left_out
+
+
+SLOW_UNLESS_PATCHED = """
+import time
+
+_run = run
+
+
+def run(model):
+    time.sleep(0 if "_kernel_swap" in vars(model[0]) else 0.05)
+    return _run(model)
+"""
+
+
+@pytest.mark.slow
+async def test_an_autotuner_that_runs_out_of_time_costs_only_its_own_figure(tmp_path, monkeypatch):
+    monkeypatch.delenv("TORCH_COMPILE_DISABLE", raising=False)
+    monkeypatch.setitem(AUTOTUNE_SECONDS, "cpu", 0.01)
+    (path := tmp_path / "tiny_mlp.py").write_text(WORKLOAD.path.read_text() + SLOW_UNLESS_PATCHED)
+    await (search := await searched(tmp_path, keeps_weights=False)).file.close()
+    check = await check_end_to_end(load_workload(str(path)), [search.file.path], "cpu")
+    assert "max-autotune gave no result in 0.01 seconds" in check.reason
+    assert (check.verdict, [form.name for form in check.forms]) == ("correct", ["eager", "torch.compile"])

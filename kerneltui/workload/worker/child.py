@@ -21,12 +21,18 @@ from kerneltui.workload.process import REFUSAL, REPLY, REQUEST
 T = TypeVar("T")
 
 
+def reply_so_far(scratch: Path, reply: object) -> None:
+    """It stands if the process ends before it gives another."""
+    (part := scratch / f"{REPLY}.part").write_bytes(msgspec.json.encode(reply))
+    part.replace(scratch / REPLY)
+
+
 def serve(request_type: type[T], answer: Callable[[T], object]) -> NoReturn:
     """`answer` may raise InputError. Threads that the workload leaves behind do not keep the process."""
     scratch = Path(sys.argv.pop())
     try:
         request = msgspec.json.decode((scratch / REQUEST).read_bytes(), type=request_type)
-        (scratch / REPLY).write_bytes(msgspec.json.encode(answer(request)))
+        reply_so_far(scratch, answer(request))
     except InputError as error:
         (scratch / REFUSAL).write_text(str(error), "utf-8", "replace")
     except BaseException:

@@ -1,5 +1,6 @@
 """Answers one CheckRequest. A process that loads a kernel is in a runner's sandbox from its start."""
 
+import functools
 import importlib
 import os
 import sys
@@ -53,12 +54,15 @@ def _answer(request: CheckRequest) -> Survey | Findings:
         if request.stage == "survey":
             return _survey(path, request.target, scratch, lock)
         _enter_sandbox(request, scratch)
-        bench = Bench(path, request.target, lock)
+        bench = Bench(path, request.target, lock, request.card)
         bench.leave_gpu_while_compiling()
         answers = Answers(bench)
         sys.path.append(str(Path(request.package).parent))
         patch = Patch(importlib.import_module(f"{Path(request.package).name}.runtime.patch.swap"), request.frozen)
-        return (select if request.stage == "blocks" else time_forms)(bench, answers, patch, request.blocks)
+        if request.stage == "blocks":
+            return select(bench, answers, patch, request.blocks)
+        keep = functools.partial(child.reply_so_far, scratch)
+        return time_forms(bench, answers, patch, request.blocks, request.autotune_seconds, keep)
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ import torch
 from torch._dynamo.callback import CallbackArgs, CallbackTrigger, callback_handler
 
 from kerneltui.hardware.locks import DeviceLock
+from kerneltui.hardware.nvml import Card
 from kerneltui.judge.worker.common.loading import seed_everything
 from kerneltui.records.errors import InputError
 from kerneltui.runtime.weights import weights_of
@@ -39,8 +40,8 @@ def copy_of(
 class Bench:
     """Only copies are run, so each starts as `get_model()` left the model. Raises InputError."""
 
-    def __init__(self, path: Path, target: str, lock: DeviceLock) -> None:
-        self.path, self.on_gpu, self._lock = path, target == "cuda", lock
+    def __init__(self, path: Path, target: str, lock: DeviceLock, card: Card | None = None) -> None:
+        self.path, self.on_gpu, self._lock, self.card = path, target == "cuda", lock, card
         seed_everything(SEED)
         with lock.held("free"):  # its imports take many seconds
             self._workload = child.load(path)
@@ -53,7 +54,7 @@ class Bench:
                 self._workload.run(self.model)
         self.device = torch.device(target)
         self.warm: WeakKeyDictionary[torch.nn.Module, float] = WeakKeyDictionary()  # the milliseconds of a run
-        self.disturbed = ""  # what disturbed the latest timing, if anything did. It is known only on the CPU
+        self.disturbed = ""  # what disturbed the latest timing, if anything did
         self.generates = hasattr(self.model, "generation_config")  # until a run shows that it calls no generate()
         self._saved = {name: self.kept(weight) for name, weight in weights_of(self.model).items()}
 

@@ -34,10 +34,10 @@ def _milliseconds(bench: Bench, model: torch.nn.Module) -> float:
 def _looking_out(bench: Bench) -> Iterator[None]:
     """It only informs, so a machine that hides its load fails no check."""
     lookout, bench.disturbed = None, ""
-    with suppress(OSError, psutil.Error):
-        lookout = None if bench.on_gpu else Lookout(None, [psutil.Process()])
+    with suppress(Exception):
+        lookout = Lookout(bench.card, [psutil.Process()])
     yield
-    with suppress(OSError, psutil.Error):
+    with suppress(Exception):
         bench.disturbed = lookout.disturbance() if lookout else ""
 
 

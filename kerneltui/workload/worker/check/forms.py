@@ -1,6 +1,7 @@
 """Times the patched workload beside PyTorch's other forms of it. One counts only if it passes the patch's check."""
 
 import statistics
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from msgspec.structs import replace
 
+from kerneltui.judge.worker.common.alarm import alarm
 from kerneltui.judge.worker.common.loading import explain
 from kerneltui.records.end_to_end import FormRun
 from kerneltui.records.errors import InputError
@@ -18,7 +20,7 @@ from kerneltui.workload.worker.check.bench import Bench
 from kerneltui.workload.worker.check.clock import gpu_ms, in_turn, is_faster
 from kerneltui.workload.worker.check.selection import Patch
 
-_GRAPHS = "reduce-overhead"
+_GRAPHS, _AUTOTUNE = "reduce-overhead", "max-autotune"  # the second has CUDA graphs too
 _RECOMPILES = 256  # all copies share their classes' code, and so Dynamo's limit on its graphs
 
 
@@ -27,8 +29,13 @@ class Form(NamedTuple):
     mode: str = ""  # of torch.compile
     channels_last: bool = False
     static_cache: bool = False
+    step_mode: str = ""  # of transformers' own compilation of the decoding step, if not its default
     untraced: tuple[str, ...] = ()  # submodules that the compiler stays out of
     alone: tuple[str, ...] = ()  # those within them that are compiled each by itself
+
+    @property
+    def has_graphs(self) -> bool:
+        return self.static_cache or self.mode in (_GRAPHS, _AUTOTUNE)
 
 
 def _forms(bench: Bench) -> Iterator[Form]:
@@ -47,6 +54,15 @@ def _forms(bench: Bench) -> Iterator[Form]:
             yield Form(f"{COMPILE} + CUDA graphs{more}", _GRAPHS, bool(layout))
 
 
+def _autotuned(bench: Bench, best: Form) -> Form:
+    """It takes too long to try more than one, so this is like the strongest form so far."""
+    name = f"{COMPILE} {_AUTOTUNE}"
+    if bench.generates:
+        return Form(f"static cache + {name}", "" if bench.on_gpu else _AUTOTUNE, False, True, _AUTOTUNE * bench.on_gpu)
+    name += " + CUDA graphs" * best.has_graphs + " + channels_last" * best.channels_last
+    return best._replace(name=name, mode=_AUTOTUNE if best.has_graphs else f"{_AUTOTUNE}-no-cudagraphs")
+
+
 def _forms_for_the_patch(best: Form) -> Iterator[Form]:
     """Never another layout, since the kernels were verified on the workload's own."""
     if best.mode and not best.static_cache:
@@ -59,19 +75,20 @@ def _channels_last(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to(memory_format=torch.channels_last) if tensor.dim() == 4 else tensor
 
 
-def _with_static_cache(generate: Callable[..., Any]) -> Callable[..., Any]:
+def _with_static_cache(generate: Callable[..., Any], mode: str = "") -> Callable[..., Any]:
     """Whatever the workload asks for, since it may switch the compiler off. A cache of its own has to stay."""
+    how = {"compile_config": sys.modules["transformers"].CompileConfig(mode=mode)} if mode else {}
 
     def call(*arguments: Any, **options: Any) -> Any:
         cache = {} if options.get("past_key_values") is not None else {"cache_implementation": "static"}
-        return generate(*arguments, **options | cache | {"disable_compile": False})
+        return generate(*arguments, **options | cache | how | {"disable_compile": False})
 
     return call
 
 
 def _in_form(model: Any, form: Form, answers: Answers) -> torch.nn.Module:
     if form.static_cache:
-        model.generate = _with_static_cache(model.generate)
+        model.generate = _with_static_cache(model.generate, form.step_mode)
     if form.mode:
         outermost = [model] if answers.first.calls else [model, *model.children()]
         untraced = list(map(model.get_submodule, form.untraced))
@@ -138,12 +155,12 @@ class _Contest:
         return True
 
     def peak_bytes(self, entry: _Entry) -> int | None:
-        graphs = entry.form.static_cache or entry.form.mode == _GRAPHS
-        peak = None if graphs else self.bench.peak_bytes(entry.model)
+        peak = None if entry.form.has_graphs else self.bench.peak_bytes(entry.model)
         entry.model.zero_grad()
         return peak
 
-    def findings(self) -> Findings:
+    def findings(self, last: bool) -> Findings:
+        """Only the `last` say how long the GPU works, since no timing may follow that."""
         bench, ours, eager = self.bench, self.ours, _Entry(Form(EAGER), self.answers.plain)
         error = self.answers.compare(ours.model, self.floor).error
         models = list(dict.fromkeys([ours.model, eager.model, self.strongest.model]))
@@ -151,7 +168,9 @@ class _Contest:
         best, strongest = min(eager, self.strongest, key=lambda entry: times[entry.model])
         plain, peak_bytes = FormRun(EAGER, times[eager.model], self.peak_bytes(eager)), self.peak_bytes(ours)
         if run := self.runs.get(best.name):
-            self.runs[best.name] = replace(run, time_ms=times[strongest], gpu_ms=gpu_ms(bench, strongest))
+            self.runs[best.name] = replace(
+                run, time_ms=times[strongest], gpu_ms=gpu_ms(bench, strongest) if last else None
+            )
         return Findings(
             plain.time_ms,
             self.answers.reference_error,
@@ -162,14 +181,24 @@ class _Contest:
             strongest_ms=times[strongest],
             notes=tuple(self.notes),
             peak_bytes=peak_bytes,
-            gpu_ms=gpu_ms(bench, ours.model),
+            gpu_ms=gpu_ms(bench, ours.model) if last else None,
             forms=(plain, *self.runs.values()),
             disturbed=bench.disturbed,
         )
 
 
-def time_forms(bench: Bench, answers: Answers, patch: Patch, names: Sequence[str]) -> Findings:
-    """If torch.compile is the strongest, the patched model is tried under it too, and the faster of the two counts."""
+def time_forms(
+    bench: Bench,
+    answers: Answers,
+    patch: Patch,
+    names: Sequence[str],
+    autotune_seconds: float = 0.0,
+    keep: Callable[[Findings], None] = lambda findings: None,
+) -> Findings:
+    """If torch.compile is the strongest, the patched model is tried under it too, and the faster of the two counts.
+
+    max-autotune comes last. After `autotune_seconds` it ends the process, so `keep` first gets what is known by then.
+    """
     torch._dynamo.config.recompile_limit = _RECOMPILES
     patched, floor = patch.on_copy(bench, names)
     if (comparison := answers.compare(patched, floor)).excess > 1:
@@ -185,4 +214,9 @@ def time_forms(bench: Bench, answers: Answers, patch: Patch, names: Sequence[str
             contest.try_rival(Form(f"{COMPILE} of each block", "default", untraced=callers, alone=blocks))
             around = f"{COMPILE} and torch.compiler.disable on the forward of .{', .'.join(callers)}"
             contest.try_patched(Form(around, "default", untraced=callers), patch, names)
-    return contest.findings()
+    if autotune_seconds:
+        form, so_far = _autotuned(bench, contest.strongest.form), contest.findings(last=False)
+        keep(replace(so_far, notes=(*so_far.notes, f"{form.name} gave no result in {autotune_seconds:g} seconds")))
+        with alarm(autotune_seconds):
+            contest.try_rival(form)
+    return contest.findings(last=True)

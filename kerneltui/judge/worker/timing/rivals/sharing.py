@@ -2,7 +2,6 @@
 
 import functools
 import importlib
-import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -12,6 +11,7 @@ from unittest import mock
 
 from torch._dynamo.callback import callback_handler as callbacks
 
+from kerneltui.judge.worker.common.alarm import alarm
 from kerneltui.judge.worker.device.interface import Backend
 from kerneltui.judge.worker.timing.turns import DeviceTurns
 
@@ -65,7 +65,7 @@ class Sharing:
     @contextmanager
     def watched(self) -> Iterator[None]:
         """For one call of a form."""
-        with _alarm(self._seconds * (1 if self._turns.card or self._timing else _HELD_STILL)):
+        with alarm(self._seconds * (1 if self._turns.card or self._timing else _HELD_STILL)):
             yield
 
     @contextmanager
@@ -75,7 +75,7 @@ class Sharing:
             if self._turns.card:
                 self._hook_into_compiler(stack)
             else:
-                stack.enter_context(_alarm(0))
+                stack.enter_context(alarm(0))
             yield
 
     def _hook_into_compiler(self, stack: ExitStack) -> None:
@@ -93,7 +93,7 @@ class Sharing:
 
     @contextmanager
     def _on_the_gpu(self) -> Iterator[None]:
-        with _alarm(0), self._turns.lock.held("alone"), _alarm(self._seconds):
+        with alarm(0), self._turns.lock.held("alone"), alarm(self._seconds):
             yield
             self._backend.synchronize()
 
@@ -101,19 +101,9 @@ class Sharing:
     def _off_the_gpu(self) -> Iterator[None]:
         self._backend.synchronize()
         self._backend.release_memory()
-        with _alarm(0), self._turns.lock.held("free"):
+        with alarm(0), self._turns.lock.held("free"):
             yield
         self._since = time.monotonic()
-
-
-@contextmanager
-def _alarm(seconds: float) -> Iterator[None]:
-    """With 0 there is none. The one that ran before goes on afterwards."""
-    left = signal.setitimer(signal.ITIMER_REAL, seconds)[0]
-    try:
-        yield
-    finally:
-        signal.setitimer(signal.ITIMER_REAL, left)
 
 
 def _wrapped(module: str, path: str, around: Callable[[], AbstractContextManager[None]]) -> AbstractContextManager[Any]:
