@@ -44,6 +44,7 @@ def write_context(model: torch.nn.Module, inputs: Callable[[], list[torch.Tensor
         [
             "### Its parts\n\n```text",
             *_parts(model),
+            *_settings_read(model, ran),
             "```\n\n### The code that it runs\n\n```python",
             _source(model, ran) or "# PyTorch's own",
             f"```\n\n### PyTorch's time for each operator, in its largest call{' with its backward pass' * training}\n",
@@ -75,6 +76,17 @@ def _parts(model: torch.nn.Module) -> list[str]:
         kind = type(module).__mro__[path == "self"].__name__
         lines.append(f"{path}: {kind}{count}({', '.join(held)})")
     return lines[:_MOST_PARTS] + ["..."] * (len(lines) > _MOST_PARTS)
+
+
+def _settings_read(model: torch.nn.Module, ran: Sequence[CodeType]) -> list[str]:
+    """Of an object such as a `config`, which has hundreds, only those that the code which ran names."""
+    names, lines = {name for code in ran for name in code.co_names}, dict[str, str]()
+    for path, module in model.named_modules(prefix="self"):
+        for attribute, holder in vars(module).items():
+            held = getattr(holder, "__dict__", {}) if attribute in names and not callable(holder) else {}
+            if read := [f"{name}={value!r}" for name, value in held.items() if name in names and _is_a_setting(value)]:
+                lines.setdefault(settings := ", ".join(read), f"{path}.{attribute}: {settings}")
+    return list(lines.values())[:_MOST_PARTS]
 
 
 def _is_a_setting(value: object) -> bool:
