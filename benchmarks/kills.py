@@ -92,7 +92,7 @@ class Ordeal:
         assert [path.name for path in self.file.path.parent.glob("*.ktui*")] == [self.file.path.name]
         assert set(self.acknowledged) <= {event.text for event in events if isinstance(event, ev.Hinted)}
         verdicts = [event for event in events if isinstance(event, ev.BranchJudged)]
-        assert sorted(event.id for event in verdicts) == sorted(session.branches)
+        assert rig.judged_once(verdicts) == sorted(session.branches)
         assert not [event for event in verdicts if event.verdict.outcome != "correct"]
         stored = set()
         for event in events:
@@ -103,7 +103,7 @@ class Ordeal:
                 stored.add((asked.task, asked.round, asked.branch))
         assert len(stored) <= len(endpoint.requests) <= len(session.requests)  # none went out unrecorded
         self.counts["replies stored"], self.counts["requests sent"] = len(stored), len(endpoint.requests)
-        self.counts["branches"], self.counts["commands"] = len(verdicts), 2 * len(self.acknowledged)
+        self.counts["branches"], self.counts["commands"] = len(session.branches), 2 * len(self.acknowledged)
 
 
 async def run(folder, kills, seed, tell=lambda text: None):

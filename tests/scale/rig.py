@@ -85,3 +85,15 @@ async def until(condition, seconds=240):
         while not (result := condition()):
             await asyncio.sleep(0.03)
     return result
+
+
+def judged_once(verdicts):
+    """Their ids, less those that replace a disturbed timing, or confirm the branch that this made the best."""
+    ids, latest, retimed = [], {}, False
+    for event in verdicts:
+        before, latest[event.id] = latest.get(event.id), event.verdict
+        if before and before.disturbed and not event.verdict.disturbed:
+            retimed = True
+        elif not (before and retimed and event.verdict.confirmed and not before.confirmed):
+            ids.append(event.id)
+    return sorted(ids)

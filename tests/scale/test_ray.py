@@ -76,7 +76,7 @@ async def test_every_branch_gets_one_verdict_though_a_node_dies_in_mid_round(nod
     async with await SessionFile.open(search.path) as file:
         session, samples = await file.load(), await file.samples()
         judged = [entry.event for entry in await file.events() if isinstance(entry.event, ev.BranchJudged)]
-    assert sorted(event.id for event in judged) == sorted(session.branches)
+    assert rig.judged_once(judged) == sorted(session.branches)
     assert {event.verdict.outcome for event in judged} == {"correct"}
     assert any("is retired" in note.event.text for note in session.notes)
     assert {sample.device for sample in samples} == devices(session) and all(
