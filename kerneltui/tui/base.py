@@ -14,6 +14,7 @@ from textual import events
 from textual.app import App
 from textual.message_pump import MessagePump
 from textual.notifications import SeverityLevel
+from textual.timer import Timer
 from textual.widget import Widget
 
 from kerneltui.records.errors import InputError, KerneltuiError
@@ -25,6 +26,7 @@ from kerneltui.tui.suite_feed import SuiteFeed
 
 FAILURES = (KerneltuiError, OSError, sqlite3.Error)
 """What a command may meet, and the screen must outlive."""
+MESSAGE_SECONDS = 3.0  # and more for a long one
 _DRAIN_SECONDS, _DRAIN_LOOKS = 1.0, 15  # between looks at a widget that is busy with a key, and the most of them
 
 W = TypeVar("W", bound=Widget)
@@ -43,6 +45,7 @@ class BaseApp(App[str]):
         self.suite: SuiteFeed | None = None  # on the screen, or that which the session on it was opened from
         self.typed: asyncio.Queue[events.Event] = asyncio.Queue()
         self._last_key = 0.0
+        self._lapse: Timer | None = None  # of the message that shows
         self.animation_level = "none"
         self.register_theme(THEME)
         if settings.theme and settings.theme not in self.available_themes:
@@ -83,9 +86,19 @@ class BaseApp(App[str]):
                 self.typed.task_done()
 
     def say(self, text: str, severity: SeverityLevel = "information") -> None:
-        self.clear_notifications()
-        timeout = 3 + len(text) / 20
+        self._drop_message()
+        timeout = MESSAGE_SECONDS + len(text) / 20
         self.notify("\n".join(clean_lines(text)[:8]), severity=severity, timeout=timeout, markup=False)
+        self._lapse = self.set_timer(timeout, self._drop_message)
+
+    def _drop_message(self) -> None:
+        """Textual does not always paint over one that has gone, so the whole screen is painted again."""
+        self.clear_notifications()
+        if self._lapse:
+            self._lapse.stop()
+            self._lapse = None
+            for screen in self.screen_stack[-1:]:
+                self.call_later(screen.refresh, layout=True)
 
     async def open_session(self, path: Path | None) -> None:
         """Show a session or a suite, or with None the home screen."""

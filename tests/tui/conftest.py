@@ -1,5 +1,4 @@
 import pytest
-from textual.notifications import Notification
 
 from kerneltui import paths
 from kerneltui.store.lock import engine_lock
@@ -19,7 +18,7 @@ def plain_terminal(private_home, tmp_path, monkeypatch):
 @pytest.fixture(autouse=True)
 def lasting_messages(monkeypatch):
     """A message stays until the next, however late a test looks."""
-    monkeypatch.setattr(Notification, "time_left", 600.0)
+    monkeypatch.setattr("kerneltui.tui.base.MESSAGE_SECONDS", 600.0)
 
 
 @pytest.fixture
