@@ -156,3 +156,18 @@ async def test_someone_elses_session_runs_nothing_until_the_operator_agrees(past
         await ui.sees("Run someone else's code?")
         await ui.press("enter")
         await ui.until(lambda: started == [past])
+
+
+async def test_the_screen_is_painted_again_when_a_message_lapses(past, monkeypatch):
+    async with cockpit(past) as ui:
+        later, call_later = [], ui.app.call_later
+
+        def noting(callback, *arguments, **options):
+            later.append(callback)
+            return call_later(callback, *arguments, **options)
+
+        monkeypatch.setattr(ui.app, "call_later", noting)
+        monkeypatch.setattr("kerneltui.tui.base.MESSAGE_SECONDS", 0.0)
+        ui.app.say("brief")
+        await ui.until(lambda: ui.app.screen.refresh in later)
+        await ui.until(lambda: not ui.app._notifications)
