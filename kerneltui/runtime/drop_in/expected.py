@@ -48,6 +48,11 @@ class Facts:
     def __init__(self, by_path: dict[str, Any]) -> None:
         self.by_path, self._key = by_path, _key_for(self)
         self._objects = [fact for fact in by_path.values() if type(fact) not in _LITERALS]
+        # Each path, and for a literal the place of its type and its value. Dynamo cannot take other constants.
+        self.rows = tuple(
+            (path, _LITERALS.index(type(fact)), fact) if type(fact) in _LITERALS else (path, None, None)
+            for path, fact in by_path.items()
+        )
 
     def difference(self, found: Mapping[str, Any]) -> str:
         """The first fact that is not the verified one, in words."""
@@ -70,11 +75,8 @@ def _same(got: Any, wanted: Any) -> bool:
 
 @at_trace_time
 def _rows(key: str) -> tuple[tuple[str, int | None, Any], ...]:
-    """Each path, and for a literal the place of its type and its value. Dynamo cannot take other constants."""
-    return tuple(
-        (path, _LITERALS.index(type(fact)), fact) if type(fact) in _LITERALS else (path, None, None)
-        for path, fact in _live[key].by_path.items()
-    )
+    facts: Facts = _live[key]
+    return facts.rows
 
 
 @at_trace_time
