@@ -20,12 +20,11 @@ class CheckRequest(Record):
     stage: Literal["survey", "blocks", "forms"]
     workload: str  # its path
     target: TargetName
-    device: str  # the name of its lock
+    card: Card | None
     package: str = ""  # the patch's folder
     blocks: tuple[str, ...] = ()  # those of the patch to try
     frozen: bool = False
     access: Access = Access()  # what the workload reads
-    card: Card | None = None
     autotune_seconds: float = 0.0  # for max-autotune; with 0 it is not tried
 
 

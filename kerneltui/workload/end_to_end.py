@@ -9,7 +9,6 @@ from msgspec.structs import replace
 from kerneltui.export.patch import PatchBlock, patch_block, patch_files
 from kerneltui.export.request import ExportFiles, choose_branch
 from kerneltui.export.writing import write
-from kerneltui.hardware import locks
 from kerneltui.hardware.nvml import Card
 from kerneltui.hardware.targets import TARGETS
 from kerneltui.judge.forms import compile_switch
@@ -45,9 +44,10 @@ async def check_end_to_end(
         with ScratchFolder("patch") as scratch:
             folder = scratch / _PACKAGE
             write(ExportFiles(folder, {folder / path: content for path, content in patch_files(blocks).items()}))
-            names, device = tuple(block.name for block in blocks), card.uuid if card else locks.CPU
-            request = CheckRequest("survey", str(workload.path), target, device, str(folder), names, frozen)
-            request = replace(request, card=card, autotune_seconds=AUTOTUNE_SECONDS[target])
+            names, seconds = tuple(block.name for block in blocks), AUTOTUNE_SECONDS[target]
+            request = CheckRequest(
+                "survey", str(workload.path), target, card, str(folder), names, frozen, autotune_seconds=seconds
+            )
             findings, crashed = await _Check().run(request)
     except (KerneltuiError, OSError) as error:
         tried = [BlockOutcome(it.result.name, it.result.branch.id, "the check could not be made") for it in blocks]

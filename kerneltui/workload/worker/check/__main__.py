@@ -48,7 +48,8 @@ def _enter_sandbox(request: CheckRequest, scratch: Path) -> None:
 
 
 def _answer(request: CheckRequest) -> Survey | Findings:
-    scratch, path, lock = Path.cwd(), Path(request.workload), locks.DeviceLock(request.device)
+    scratch, path = Path.cwd(), Path(request.workload)
+    lock = locks.DeviceLock(request.card.uuid if request.card else locks.CPU)
     confine.die_with_parent()
     with lock.held("shared"):
         if request.stage == "survey":

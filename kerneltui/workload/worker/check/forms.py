@@ -58,7 +58,8 @@ def _autotuned(bench: Bench, best: Form) -> Form:
     """It takes too long to try more than one, so this is like the strongest form so far."""
     name = f"{COMPILE} {_AUTOTUNE}"
     if bench.generates:
-        return Form(f"static cache + {name}", "" if bench.on_gpu else _AUTOTUNE, False, True, _AUTOTUNE * bench.on_gpu)
+        form = Form(f"static cache + {name}", static_cache=True)
+        return form._replace(step_mode=_AUTOTUNE) if bench.on_gpu else form._replace(mode=_AUTOTUNE)
     name += " + CUDA graphs" * best.has_graphs + " + channels_last" * best.channels_last
     return best._replace(name=name, mode=_AUTOTUNE if best.has_graphs else f"{_AUTOTUNE}-no-cudagraphs")
 
